@@ -1,0 +1,51 @@
+"""Measure which parts of an LLM agent's context the model still depends on.
+
+The names here are the public interface. Each is imported on first use, so `import planlens` is quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from planlens.version import __version__ as __version__
+
+_HOMES = {
+    "errors": ["PlanlensError", "PlanlensWarning"],
+    "episodes.episode": ["Episode", "Message", "Span"],
+    "episodes.io": ["read_episodes", "write_episodes"],
+    "episodes.plans": ["mark_plan", "move_plan_to_guard"],
+    "episodes.examples": ["example_episodes"],
+    "models.load": ["load_model"],
+    "primitives": ["capture", "generate", "logprobs"],
+    "activations.cache": ["Activations", "load_activations"],
+    "pairing": ["decay", "decay_factor", "layer_sweep", "paired_diff"],
+    "runs.replay": ["replay"],
+    "runs.run": ["Run", "load_run"],
+    "report.page": ["Report"],
+    "report.plots": ["plot_decay", "plot_heatmap", "plot_layers"],
+}
+_MODULES = {name: module for module, names in _HOMES.items() for name in names}
+__all__ = sorted(_MODULES)
+
+if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists together
+    from planlens.activations.cache import Activations, load_activations
+    from planlens.episodes.episode import Episode, Message, Span
+    from planlens.episodes.examples import example_episodes
+    from planlens.episodes.io import read_episodes, write_episodes
+    from planlens.episodes.plans import mark_plan, move_plan_to_guard
+    from planlens.errors import PlanlensError, PlanlensWarning
+    from planlens.models.load import load_model
+    from planlens.pairing import decay, decay_factor, layer_sweep, paired_diff
+    from planlens.primitives import capture, generate, logprobs
+    from planlens.report.page import Report
+    from planlens.report.plots import plot_decay, plot_heatmap, plot_layers
+    from planlens.runs.replay import replay
+    from planlens.runs.run import Run, load_run
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'planlens' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"planlens.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from planlens.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Arrays with labelled rows, and their files."""

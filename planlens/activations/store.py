@@ -1,0 +1,58 @@
+"""Our safetensors files: arrays, and one JSON header with the kind of file and its format version."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from planlens.errors import PlanlensError
+from planlens.files import to_json, write_atomically
+
+FORMAT_VERSION = 1
+
+
+def write_arrays(path: Path, kind: str, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
+    metadata = {"planlens": to_json({"kind": kind, "format_version": FORMAT_VERSION, **header})}
+    write_atomically(path, save({name: np.ascontiguousarray(a) for name, a in arrays.items()}, metadata))
+
+
+def read_arrays(
+    path: Path, kind: str, names: Sequence[str] | None = None
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            header = json.loads((file.metadata() or {}).get("planlens", "{}"))
+            check_format(header, kind, path)
+            return {name: file.get_tensor(name) for name in (file.keys() if names is None else names)}, header
+    except FileNotFoundError:
+        raise PlanlensError(f"{path}: no such file") from None
+    except (SafetensorError, OSError, json.JSONDecodeError) as error:
+        raise PlanlensError(f"{path} is damaged or is no safetensors file ({error}): make it again") from None
+
+
+def check_format(header: Any, kind: str, path: Path) -> None:
+    found = header.get("kind") if isinstance(header, dict) else None
+    if found != kind:
+        raise PlanlensError(f"{path} holds {found or 'nothing that planlens wrote'}, not {kind}: give another")
+    if header.get("format_version") != FORMAT_VERSION:
+        raise PlanlensError(
+            f"{path} is in format {header.get('format_version')} and this planlens reads format "
+            f"{FORMAT_VERSION}: upgrade planlens"
+        )
+
+
+def table_to_json(table: pd.DataFrame) -> dict[str, Any]:
+    """A table as plain lists with their types, so that the id "007" comes back as text."""
+    return {
+        str(name): {"dtype": str(column.dtype), "values": [None if v is pd.NA else v for v in column.tolist()]}
+        for name, column in table.items()
+    }
+
+
+def table_from_json(columns: Mapping[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame({name: pd.Series(c["values"], dtype=c["dtype"]) for name, c in columns.items()})

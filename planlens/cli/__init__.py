@@ -1,0 +1,38 @@
+"""The `planlens` command. It parses arguments and prints; the library does the work."""
+
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from planlens.cli import inspect, replay
+from planlens.errors import PlanlensError, PlanlensWarning
+
+app = typer.Typer(
+    help="Measure which parts of an agent's context a model still depends on.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(replay.replay)
+app.command()(inspect.inspect)
+
+
+def main() -> None:
+    usual = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *where: Any) -> None:
+        if issubclass(category, PlanlensWarning):
+            print(f"note: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *where)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.simplefilter("always", PlanlensWarning)
+    try:
+        app(prog_name="planlens")
+    except PlanlensError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,89 @@
+"""`planlens replay`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import planlens as pl
+from planlens.cli.shared import Files, GuardAfter, Plan, episodes_from
+from planlens.episodes.plans import parse_choice
+
+Text = str | None
+
+
+def replay(
+    files: Files = None,
+    model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    out: Annotated[Path, Option(help="The folder to write to. A stopped run resumes from it.")] = Path("planlens-run"),
+    conditions: Annotated[
+        str, Option(help="Any of strip, filler, shuffle, swap, random.")
+    ] = "strip,filler,shuffle,swap",
+    layers: Annotated[str, Option(help="Such as 5,15; also embed, final_norm, paper.")] = "all",
+    limit: Annotated[int | None, Option(min=1, help="Run only the first episodes.")] = None,
+    plan: Plan = None,
+    guard_after: GuardAfter = None,
+    site: Annotated[str, Option(help="resid, attn_out, mlp_out, heads, or a hook name.")] = "resid",
+    read: Annotated[str, Option(help="last (the prompt's last token), reply, or span:TAG.")] = "last",
+    behaviour: Annotated[bool, Option("--behaviour", help="Also score the recorded actions.")] = False,
+    keep_reasoning: Annotated[bool, Option("--keep-reasoning", help="Keep reasoning that the template drops.")] = False,
+    fit_window: Annotated[bool, Option("--fit-window", help="Keep the steps that fit the model's window.")] = False,
+    seed: Annotated[int, Option(help="Seeds the controls.")] = 0,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")] = False,
+    backend: Annotated[Text, Option(help="transformer_lens (the default) or nnsight.")] = None,
+    device: Annotated[Text, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
+    device_map: Annotated[Text, Option(help="Such as auto, for several GPUs.")] = None,
+    dtype: Annotated[Text, Option(help="float32 (the default), bfloat16, float16 or auto.")] = None,
+    revision: Annotated[Text, Option(help="A branch, tag or commit of the model.")] = None,
+    tokenizer: Annotated[Text, Option(help="A name or folder, in place of the model's own.")] = None,
+    template: Annotated[Path | None, Option(help="A chat template file, in place of the model's own.")] = None,
+    chunk: Annotated[int | None, Option(min=1, help="The most tokens in one pass. Less saves memory.")] = None,
+) -> None:
+    """Replay episodes with and without their plan, and write tables and a report."""
+    from planlens.conditions import resolve_conditions
+
+    resolve_conditions(conditions)  # what needs no model is checked before the slow imports
+    parse_choice(plan)
+    episodes = episodes_from(files)
+    loaded = pl.load_model(
+        model,
+        backend=backend,
+        device=device,
+        device_map=device_map,
+        dtype=dtype,
+        revision=revision,
+        tokenizer=tokenizer,
+        template=template,
+        chunk=chunk,
+        lazy=True,
+    )
+    options: dict[str, Any] = {
+        "conditions": conditions,
+        "layers": None if layers == "all" else layers,
+        "plan": plan,
+        "guard_after": guard_after,
+        "site": site,
+        "read": read,
+        "behaviour": behaviour,
+        "keep_reasoning": keep_reasoning,
+        "fit_window": fit_window,
+        "limit": limit,
+        "seed": seed,
+    }
+    print_run(pl.replay(loaded, episodes, out=out, overwrite=overwrite, **options), out)
+
+
+def print_run(run: "pl.Run", out: Path) -> None:
+    from planlens.layers import describe_layers
+
+    print(f"{run.provenance['model']}: {len(run.episodes)} episodes, {len(run.skipped)} left out.")
+    if run.signal.empty:
+        return
+    for source, count in run.episodes["plan_source"].value_counts().items():
+        print(f"The plan in {count}: {source}.")
+    curve = pl.decay(run).query("offset in [1, 2, 3, 5]")
+    if len(curve):
+        table = curve.pivot_table("mean", "condition", "offset", sort=False).rename(columns="+{}".format)
+        print(f"Mean distance over {describe_layers(run.layers)}, by steps from the plan:")
+        print(table.rename_axis(index=None, columns=None).to_string(float_format="{:.3g}".format))
+    print(f"Report: {out / 'report.html'}")

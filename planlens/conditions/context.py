@@ -1,0 +1,53 @@
+"""What a condition may use beside the episode."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from planlens.episodes.episode import PLAN, Episode
+from planlens.prompts.template import Style, Template
+
+
+class Pool:
+    """The whole input, before any limit or shard, and what is worth working out once for all of it."""
+
+    def __init__(self, episodes: Sequence[Episode], template: Template) -> None:
+        self.episodes, self.template = episodes, template
+
+    def plan_tokens(self, episode: Episode) -> int:
+        return sum(len(self.template.encode_raw(text, start=False)) for text in episode.texts(PLAN))
+
+    @cached_property
+    def plans(self) -> list[tuple[str, str, list[str], int]]:
+        """Each episode's id, task, plan pieces and plan length in tokens."""
+        return [(e.id, e.task, e.texts(PLAN), self.plan_tokens(e)) for e in self.episodes]
+
+    @cached_property
+    def vocabulary(self) -> list[int]:
+        tokenizer = self.template.tokenizer
+        special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
+        return sorted({*tokenizer.get_vocab().values()} - special)
+
+
+@dataclass
+class Context:
+    """The second argument of a condition.
+
+    `rng` is seeded from the run's seed, the episode's id and the condition's name. `episodes` is the
+    whole input. What goes into `record` is kept in the run's table of episodes.
+    """
+
+    rng: random.Random
+    _pool: Pool
+    _style: Style
+    record: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def episodes(self) -> Sequence[Episode]:
+        return self._pool.episodes
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._pool.template.tokenizer

@@ -1,0 +1,1 @@
+"""Episodes: the data types, finding the plan, and files."""

@@ -1,0 +1,45 @@
+"""Writing files so that a kill leaves no half of one, and text stays text."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from planlens.errors import PlanlensError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise PlanlensError(f"cannot write {path}: {error.strerror}. Choose another place") from None
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON that also takes NumPy's numbers and arrays."""
+    return json.dumps(value, indent=indent, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, (to_json(value, indent=1) + "\n").encode())
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def as_text(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+    texts = {name: table[name].map(as_text) for name in table if table[name].dtype.kind == "O"}
+    write_atomically(path, table.assign(**texts).rename(columns=as_text).to_csv(index=False).encode())

@@ -1,0 +1,1 @@
+"""The model interface and its back ends. Nothing else imports TransformerLens or nnsight."""

@@ -1,0 +1,120 @@
+"""Where things are in a Hugging Face model, and which short cuts are safe on it."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from planlens.errors import PlanlensError
+from planlens.layers import EMBED, FINAL_NORM, layer_order
+from planlens.models.jobs import Tap
+from planlens.prompts.tree import Sharing
+
+SITES = ("heads", "attn_out", "mlp_out", "resid")  # in the order that a block computes them
+
+# The architectures that the tests show to obey our mask and position ids, sliding windows included.
+# A self-check cannot stand in for this list: a window or a chunked attention only bites on long input.
+PACKABLE = frozenset(
+    "gemma gemma2 gemma3_text gemma4_text gpt2 gpt_neox granite llama mistral mixtral olmo2 phi3 "  # noqa: SIM905
+    "qwen2 qwen3 qwen3_moe smollm3".split()
+)
+
+_FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm")
+_ATTENTIONS = ("self_attn", "attn", "attention", "self_attention")
+_MLPS = ("mlp", "feed_forward", "block_sparse_moe")
+_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense")
+
+
+def best_sharing(config: Any) -> Sharing:
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    kinds = [part.get("rope_type") for part in (rope, *rope.values()) if isinstance(part, dict)]
+    if {"dynamic", "longrope"} & {*kinds}:
+        return "none"  # these rotate by the length of the pass, so a prefix's states depend on what follows
+    masked = getattr(config, "_attn_implementation", None) in (None, "eager", "sdpa")
+    return "tree" if config.model_type in PACKABLE and masked else "paths"
+
+
+def attention_windows(config: Any) -> dict[str, int | None]:
+    """For each kind of attention layer, how far back it looks. None is all the way."""
+    window = getattr(config, "sliding_window", None)
+    if config.model_type in ("mistral", "mixtral", "phi3", "qwen3_moe"):  # one mask for every layer
+        return {"all": window}
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        return {"full_attention": None, "sliding_attention": window}
+    return {"all": None}
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Dotted paths of modules. Those inside a block are relative to it, and None where it has none."""
+
+    blocks: str
+    count: int
+    final_norm: str
+    unembed: str
+    inner: dict[str, str | None]
+    forward_options: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: Any) -> "Anatomy":
+        count = model.config.get_text_config().num_hidden_layers
+        modules = dict(model.named_modules())
+        stacks = [
+            path
+            for path, module in modules.items()
+            if isinstance(module, torch.nn.ModuleList) and len(module) == count
+            if "vision" not in path and "audio" not in path
+        ]
+        parent = stacks[0].rpartition(".")[0] if stacks else ""
+        norm = _child(modules[parent], _FINAL_NORMS)
+        head = model.get_output_embeddings()
+        unembed = next((path for path, module in modules.items() if module is head), None)
+        if not stacks or norm is None or unembed is None:
+            raise PlanlensError(
+                f"cannot find the blocks, final norm and output layer of {type(model).__name__}: "
+                "planlens reads decoder-only language models (AutoModelForCausalLM)"
+            )
+        block = modules[stacks[0]][0]
+        attention, mlp = _child(block, _ATTENTIONS), _child(block, _MLPS)
+        projection = _child(getattr(block, attention), _PROJECTIONS) if attention else None
+        inner = {"attn_out": attention, "mlp_out": mlp, "heads": projection and f"{attention}.{projection}"}
+        if hasattr(block, "post_feedforward_layernorm"):  # what is added to the residual is normed first
+            inner |= {"attn_out": "post_attention_layernorm", "mlp_out": "post_feedforward_layernorm"}
+        trims = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+        return cls(stacks[0], count, f"{parent}.{norm}", unembed, inner, {"logits_to_keep": 1} if trims else {})
+
+    def locate(self, tap: Tap) -> tuple[str, str]:
+        """The module whose `input` or `output` a tap reads."""
+        site, layer = tap
+        if layer == EMBED:
+            return f"{self.blocks}.0", "input"
+        if layer == FINAL_NORM:
+            return self.final_norm, "output"
+        if site == "resid":
+            return f"{self.blocks}.{layer}", "output"
+        return f"{self.blocks}.{layer}.{self.inner[site]}", "input" if site == "heads" else "output"
+
+    def setup(self, config: Any, dtype: torch.dtype, device: Any) -> dict[str, Any]:
+        """What the kernel needs to know of the model."""
+        text = config.get_text_config()
+        scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+        return {
+            "dtype": dtype,
+            "device": str(device),
+            "windows": attention_windows(text),
+            "cache_class": DynamicCache,  # made without a config, it keeps every key of a sliding layer
+            "forward_options": self.forward_options,
+            "logit_scale": scale,
+            "logit_cap": getattr(text, "final_logit_softcapping", None),
+        }
+
+
+def tap_order(tap: Tap) -> tuple[float, int]:
+    return layer_order(tap[1]), SITES.index(tap[0])
+
+
+def _child(module: Any, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if isinstance(getattr(module, name, None), torch.nn.Module)), None)

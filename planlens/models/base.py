@@ -1,0 +1,222 @@
+"""The model interface: `run` reads states and scores tokens, `generate` writes tokens."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from planlens.errors import PlanlensError, warn
+from planlens.hashing import derive_seed, digest
+from planlens.layers import Layer, resolve_layers
+from planlens.models import selfcheck
+from planlens.models.anatomy import SITES, Anatomy, best_sharing
+from planlens.models.jobs import Job, Readout, Tap, generation_batches
+from planlens.prompts.template import Template
+from planlens.prompts.tree import Tree
+from planlens.version import __version__
+
+Progress = Callable[[float], Any]  # told how many more of the trees' tokens are done
+
+_PACKAGES = ("torch", "transformers", "tokenizers", "transformer-lens", "nnsight", "numpy")
+_NOT_THE_MODEL = ("_name_or_path", "_commit_hash", "transformers_version", "dtype", "architectures")
+
+
+class Model(ABC):
+    """A language model behind one interface, wherever it runs. Make one with `load_model`.
+
+    It starts from the config and tokenizer alone, so that input is checked before weights are
+    loaded or anything is queued. `ready()` does the rest.
+    """
+
+    backend: str
+    _anatomy: Anatomy
+    _eos: list[int]
+
+    def __init__(self, name: str, config: Any, template: Template, chunk: int | None) -> None:
+        text = config.get_text_config()
+        if getattr(config, "is_encoder_decoder", False) or not hasattr(text, "num_hidden_layers"):
+            raise PlanlensError(f"{name} is not a decoder-only language model: choose one that is")
+        self.name, self.config, self.template = name, config, template
+        self.n_layers: int = text.num_hidden_layers
+        self.d_model: int = text.hidden_size
+        self.window: int | None = getattr(text, "max_position_embeddings", None)
+        self._vocabulary: int = text.vocab_size
+        self._chunk, self._sharing = chunk, best_sharing(config)
+        self._is_ready = self._decomposes = self._scores = False
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, backend={self.backend!r}, layers={self.n_layers}, width={self.d_model})"
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.template.tokenizer
+
+    @property
+    @abstractmethod
+    def wrapped(self) -> Any:
+        """The TransformerLens or nnsight model underneath."""
+
+    def ready(self) -> "Model":
+        """Load the model or reach the server, and run the self-check."""
+        if not self._is_ready:
+            self._open()
+            self._self_check()
+            self._is_ready = True
+        return self
+
+    def provenance(self) -> dict[str, Any]:
+        """All about the model that a number depends on."""
+        versions = {"planlens": __version__}
+        for package in _PACKAGES:
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        config = {k: str(v) for k, v in self.config.to_dict().items() if k not in _NOT_THE_MODEL}
+        return {
+            "model": self.name,
+            "revision": getattr(self.config, "_commit_hash", None),
+            "config": digest(config),
+            "blocks": self.n_layers,
+            "backend": self.backend,
+            "precision": str(self.ready()._dtype).removeprefix("torch."),
+            **self._provenance(),
+            **self.template.provenance(),
+            "versions": versions,
+        }
+
+    def layers(self, site: str, layers: Any) -> list[Layer]:
+        """Check a site and its layers, as far as can be done without the weights."""
+        if site not in SITES:
+            raise PlanlensError(
+                f"unknown site {site!r}: use {', '.join(SITES)}, or on the TransformerLens back end a hook "
+                "name such as blocks.{layer}.mlp.hook_post"
+            )
+        resolved = resolve_layers(layers, self.n_layers)
+        if site != "resid" and any(isinstance(layer, str) for layer in resolved):
+            raise PlanlensError(f"{site} exists only inside blocks: give layers from 0 to {self.n_layers - 1}")
+        return resolved
+
+    def check_ids(self, ids: np.ndarray, extra: int = 0) -> None:
+        if not len(ids):
+            raise PlanlensError("it has no tokens: give some text")
+        if ids.min() < 0 or ids.max() >= self._vocabulary:
+            raise PlanlensError(
+                f"it holds a token id outside the model's 0 to {self._vocabulary - 1}: use the model's tokenizer"
+            )
+        if self.window and len(ids) + extra > self.window:
+            raise PlanlensError(
+                f"it needs {len(ids) + extra} tokens and the model's window is {self.window}: shorten it"
+            )
+
+    def run(
+        self,
+        trees: Iterable[Tree],
+        site: str,
+        layers: Sequence[Layer],
+        progress: Progress = lambda tokens: None,
+        folder: Path | None = None,
+    ) -> Iterator[Readout]:
+        """One readout for each tree, in order. A remote back end keeps its job ids in `folder`."""
+        self.ready()
+        for readout in self._run(self._checked(trees), [(site, x) for x in layers], progress, folder):
+            if site == "heads":
+                heads = self.config.get_text_config().num_attention_heads
+                readout = replace(readout, states=readout.states.reshape(*readout.states.shape[:2], heads, -1))
+            yield readout
+
+    def generate(
+        self, prompts: Sequence[np.ndarray], max_new_tokens: int, temperature: float, seed: int
+    ) -> list[list[int]]:
+        """The new ids for each prompt, without the end-of-sequence token."""
+        self.ready()
+        if temperature > 0:
+            self._require_scores()
+        rngs = [np.random.default_rng(derive_seed(seed, index)) for index in range(len(prompts))]
+        draws = np.array([1 - rng.random(max_new_tokens) for rng in rngs])
+        eos = sorted({*self._eos, self.tokenizer.eos_token_id} - {None})
+        pad = eos[0] if eos else 0
+        groups = generation_batches(prompts, draws, self._generation_tokens(), pad)
+        # Greedy decoding of the raw logits, whatever the checkpoint's own settings are.
+        options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+        options |= {"max_new_tokens": max_new_tokens, "pad_token_id": pad}
+        outputs = self._generate([b for _, b in groups], {**options, "eos_token_id": eos or None}, temperature)
+        new: list[list[int]] = [[] for _ in prompts]
+        for (indices, batch), output in zip(groups, outputs, strict=True):
+            for index, ids in zip(indices, output[:, batch["ids"].shape[1] :].tolist(), strict=True):
+                new[index] = ids[: next((i for i, token in enumerate(ids) if token in eos), None)]
+        return new
+
+    def _checked(self, trees: Iterable[Tree]) -> Iterator[Tree]:
+        for tree in trees:
+            if any(tree.scored):
+                self._require_scores()
+            yield tree
+
+    def _require_scores(self) -> None:
+        if not self._scores:
+            raise PlanlensError(
+                f"{self.name} changes its logits in a way that planlens does not know, so it gives no "
+                "log-probabilities or samples here. Hidden states and greedy decoding still work"
+            )
+
+    def _require_parts(self, taps: Sequence[Tap]) -> None:
+        for site in {site for site, _ in taps} - {"resid"}:
+            if not (self._decomposes and self._anatomy.inner[site]):
+                raise PlanlensError(
+                    f"the blocks of {self.name} are not a plain sum of attention and MLP, so {site} "
+                    'cannot be read on this back end: read site="resid"'
+                )
+
+    def _self_check(self) -> None:
+        parts = bool(self._anatomy.inner["attn_out"] and self._anatomy.inner["mlp_out"])
+        plain, tuned, logits = self._check_runs(
+            selfcheck.check_job(self._vocabulary, "none"),
+            selfcheck.check_job(self._vocabulary, self._sharing),
+            selfcheck.check_taps(self._anatomy, parts),
+        )
+        if not all(state.isfinite().all() for state in plain["states"]):
+            raise PlanlensError(f"{self.name} gave NaN or infinity: load it in float32 or bfloat16")
+        if not selfcheck.agree(tuned, plain, self._dtype):
+            self._sharing = "none"
+            warn(f"{self.name} gives other states when prompts share work, so each runs alone, more slowly")
+        self._decomposes = parts and selfcheck.adds_up(plain, self._dtype)
+        self._scores = selfcheck.close(logits[0], logits[1], self._dtype)
+
+    @property
+    @abstractmethod
+    def _dtype(self) -> torch.dtype: ...
+
+    @abstractmethod
+    def _open(self) -> None:
+        """Set `_anatomy` and `_eos`, and make `wrapped`."""
+
+    @abstractmethod
+    def _check_runs(self, plain: Job, tuned: Job, taps: list[Tap]) -> tuple[Any, Any, Any]:
+        """The results of both jobs, and logits as the kernel makes them beside the model's own."""
+
+    @abstractmethod
+    def _provenance(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _run(
+        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None
+    ) -> Iterator[Readout]: ...
+
+    @abstractmethod
+    def _generation_tokens(self) -> int:
+        """How many tokens, padding included, one batch of generation may hold."""
+
+    @abstractmethod
+    def _generate(
+        self, batches: list[dict[str, torch.Tensor]], options: dict[str, Any], temperature: float
+    ) -> list[torch.Tensor]: ...
+
+
+def eos_ids(*configs: Any) -> list[int]:
+    ids = [getattr(config, "eos_token_id", None) for config in configs]
+    return [int(token) for some in ids if some is not None for token in np.atleast_1d(some)]

@@ -1,0 +1,202 @@
+"""`load_model`: from a name, a folder or a loaded model to a back end."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from planlens.episodes.decode import read_text
+from planlens.errors import PlanlensError, warn
+from planlens.models.base import Model
+from planlens.prompts.template import Template
+
+_PRECISIONS = ("float32", "bfloat16", "float16", "float64", "auto")
+_BACKENDS = ("transformer_lens", "nnsight")
+
+
+def load_model(
+    model: Any,
+    *,
+    remote: bool = False,
+    backend: str | None = None,
+    device: str | None = None,
+    device_map: str | Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+    template: str | os.PathLike[str] | None = None,
+    template_options: Mapping[str, Any] | None = None,
+    chunk: int | None = None,
+    timeout: float = 3600.0,
+    lazy: bool = False,
+) -> Model:
+    """A model by its Hugging Face name, from a folder, or already loaded, checked and ready to read.
+
+    Args:
+        model: A name, a folder, or a Hugging Face, TransformerLens or nnsight model.
+        remote: Run on NDIF. Only the config and the tokenizer are loaded here.
+        backend: `"transformer_lens"` (the default) or `"nnsight"`, for architectures that it lacks.
+        device: By default a GPU if there is one. `device_map` spreads the model over several.
+        dtype: `"float32"` by default; `"bfloat16"`, `"float16"`, or `"auto"` for the checkpoint's.
+        revision: A branch, tag or commit.
+        tokenizer: A tokenizer, name or folder, in place of the model's own.
+        template: A chat template, or its file, in place of the tokenizer's.
+        template_options: Variables for the template, such as `{"enable_thinking": False}`.
+        chunk: The most tokens in one pass. Lower it to save memory.
+        timeout: Seconds that one remote request may take, queueing and retries included.
+        lazy: Load the weights, or reach the server, only when they are first needed.
+    """
+    if isinstance(model, Model):
+        return model if lazy else model.ready()
+    if backend not in (None, *_BACKENDS) or (remote and backend == "transformer_lens"):
+        raise PlanlensError(f"cannot use the back end {backend!r}: use {' or '.join(_BACKENDS)} (remote: nnsight)")
+    if chunk is not None and (not isinstance(chunk, int) or chunk < 1):
+        raise PlanlensError(f"chunk must be a positive number of tokens, not {chunk!r}")
+    precision = None if dtype is None else str(dtype).removeprefix("torch.")
+    if precision not in (None, *_PRECISIONS):
+        raise PlanlensError(f"unknown precision {dtype!r}: use {', '.join(_PRECISIONS)}")
+
+    if isinstance(model, str | os.PathLike):
+        name = os.path.expanduser(model)
+        with _explained(name):
+            config = AutoConfig.from_pretrained(name, revision=revision)
+        if remote and (device or device_map or precision):
+            warn("the server chooses the device and the precision of a remote model: yours are ignored")
+        placement = {} if remote else _placement(device, device_map)
+
+        def load() -> Any:
+            return _load_weights(name, revision, precision or "float32", **placement)
+    else:
+        if remote:
+            raise PlanlensError("a remote model is given by its Hugging Face name, not as a loaded model")
+        model, hf, own_tokenizer, kind = _unwrap(model)
+        if revision or device_map or (device and device.split(":")[0] != hf.device.type):
+            raise PlanlensError("a loaded model is used as it is: leave out device, device_map and revision")
+        if precision not in (None, "auto", str(hf.dtype).removeprefix("torch.")):
+            raise PlanlensError(f"this model is loaded in {hf.dtype}: cast it yourself, or leave out dtype")
+        if kind and backend not in (None, kind):
+            raise PlanlensError(f"this is a {kind} model: leave out backend, or give its name")
+        config, backend = hf.config, backend or kind
+        name, revision = config.name_or_path or type(hf).__name__, getattr(config, "_commit_hash", None)
+        tokenizer = tokenizer if tokenizer is not None else own_tokenizer
+        if tokenizer is None and not config.name_or_path:
+            raise PlanlensError("this model was not loaded from a name or a folder: pass its tokenizer=")
+
+        def load() -> Any:
+            return model
+
+    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _load_tokenizer(str(tokenizer or name), None if tokenizer else revision)
+    chat = Template(tokenizer, _template_source(template), template_options)
+
+    opened: Model
+    if remote:
+        from planlens.models.remote import RemoteModel
+
+        opened = RemoteModel(name, config, chat, chunk, revision, timeout)
+    elif backend == "nnsight":
+        from planlens.models.traced import TracedModel
+
+        opened = TracedModel(name, config, chat, chunk, load)
+    else:
+        from planlens.models.lens import LensModel
+
+        opened = LensModel(name, config, chat, chunk, load)
+    return opened if lazy else opened.ready()
+
+
+def _unwrap(model: Any) -> tuple[Any, Any, Any, str | None]:
+    """What to hand the back end, the Hugging Face model in it, its tokenizer, and whose model it is."""
+    library = type(model).__module__.partition(".")[0]
+    if library == "nnsight" and hasattr(model, "dispatch"):
+        model.dispatch()
+        return model._module, model._module, model.tokenizer, "nnsight"
+    hf = getattr(model, "original_model", None) if library == "transformer_lens" else model
+    if not (isinstance(hf, torch.nn.Module) and hasattr(hf, "get_output_embeddings")):
+        raise PlanlensError(
+            f"cannot use a {type(model).__name__} as a model: give a name, a folder, a Hugging Face model "
+            "or a TransformerBridge around one"
+        )
+    if hf is model:
+        return model, hf, None, None
+    tokenizer = model.tokenizer
+    if tokenizer is not None and tokenizer.name_or_path:
+        # TransformerLens makes its tokenizer add a BOS token that the model's own may not.
+        with contextlib.suppress(PlanlensError):
+            fresh = _load_tokenizer(tokenizer.name_or_path, None)
+            if fresh.get_vocab() == tokenizer.get_vocab():
+                fresh.chat_template, tokenizer = tokenizer.chat_template, fresh
+    return model, hf, tokenizer, "transformer_lens"
+
+
+def _placement(device: str | None, device_map: Any) -> dict[str, Any]:
+    if device and device_map:
+        raise PlanlensError("give device or device_map, not both")
+    if device_map:
+        return {"device_map": device_map}
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise PlanlensError(f"cannot use the device {device!r} ({str(error)[:100]}): try cpu") from None
+    return {} if device == "cpu" else {"device_map": {"": device}}
+
+
+def _load_weights(name: str, revision: str | None, precision: str, **placement: Any) -> Any:
+    from transformers.utils import logging
+
+    quiet = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if quiet:
+        logging.disable_progress_bar()
+    try:
+        with _explained(name):
+            model, found = AutoModelForCausalLM.from_pretrained(
+                name, revision=revision, dtype=precision, use_safetensors=True, output_loading_info=True, **placement
+            )
+    finally:
+        if quiet:
+            logging.enable_progress_bar()
+    if missing := sorted(found["missing_keys"]):
+        raise PlanlensError(
+            f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be left "
+            "random: use a complete checkpoint of a causal language model"
+        )
+    return model
+
+
+def _load_tokenizer(name: str, revision: str | None) -> Any:
+    with _explained(name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+    if not tokenizer("some text", add_special_tokens=False)["input_ids"]:
+        raise PlanlensError(f"{name} holds no tokenizer: name one with tokenizer= or --tokenizer")
+    return tokenizer
+
+
+def _template_source(template: str | os.PathLike[str] | None) -> str | None:
+    if template is None or (isinstance(template, str) and ("{{" in template or "{%" in template)):
+        return template
+    return read_text(Path(template))
+
+
+@contextlib.contextmanager
+def _explained(name: str, what: str = "model") -> Iterator[None]:
+    """Turn the many ways in which a download or a load fails into one message."""
+    try:
+        yield
+    except Exception as error:
+        reason = " ".join(str(error).split())[:240]
+        if "gated" in str(error).lower():
+            raise PlanlensError(
+                f"{name} is gated: accept its licence at https://huggingface.co/{name}, then run "
+                "`hf auth login` or set HF_TOKEN. A remote run needs this too, for the config and tokenizer"
+            ) from None
+        raise PlanlensError(
+            f"cannot load the {what} {name!r}: give a Hugging Face name, such as "
+            f"HuggingFaceTB/SmolLM2-135M-Instruct, or a folder with safetensors weights. ({reason})"
+        ) from error

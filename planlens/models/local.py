@@ -1,0 +1,179 @@
+"""What the back ends that hold the weights in this process have in common."""
+
+import contextlib
+import uuid
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from planlens.errors import PlanlensError, warn
+from planlens.hashing import digest
+from planlens.models import kernel
+from planlens.models.anatomy import Anatomy
+from planlens.models.base import Model, Progress, eos_ids
+from planlens.models.cpu import tuned_cpu
+from planlens.models.jobs import Job, Readout, Tap, batches, make_job, sizes, split_result
+from planlens.prompts.template import Template
+from planlens.prompts.tree import Tree, common_prefix
+
+Forward = Callable[[dict[str, Any], dict[str, Any]], Any]  # see kernel.run_job
+
+_LIBRARIES = ("transformers.", "transformer_lens.model_bridge.", "nnsight.", "accelerate.")
+
+
+class LocalModel(Model):
+    _hf: Any
+
+    def __init__(self, name: str, config: Any, template: Template, chunk: int | None, load: Callable[[], Any]) -> None:
+        super().__init__(name, config, template, chunk)
+        self._load = load
+
+    @abstractmethod
+    def _forward(self, job: Job, taps: list[Tap]) -> Forward: ...
+
+    def _open(self) -> None:
+        self._hf = self._load()
+        self._anatomy = Anatomy.of(self._hf)
+        self._eos = eos_ids(self._hf.config, getattr(self._hf, "generation_config", None))
+
+    def _modules(self) -> list[torch.nn.Module]:
+        """Every module that a pass may go through."""
+        return list(self._hf.modules())
+
+    def _active(self) -> Any:
+        """The Hugging Face model that gives the logits."""
+        return self._hf
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self._hf.dtype
+
+    @property
+    def _device(self) -> torch.device:
+        device = next(self._hf.get_input_embeddings().parameters()).device
+        return torch.device("cpu") if device.type == "meta" else device  # offloaded: Accelerate moves inputs
+
+    @property
+    def _setup(self) -> dict[str, Any]:
+        return self._anatomy.setup(self.config, self._dtype, self._device)
+
+    def _chunk_tokens(self, taps: list[Tap]) -> int:
+        return self._chunk or (512 if self._device.type == "cpu" else 2048)
+
+    def _generation_tokens(self) -> int:
+        return 1 if has_user_hooks(self._modules()) else 8192 if self._device.type == "cpu" else 16384
+
+    def _provenance(self) -> dict[str, Any]:
+        devices = sorted({str(parameter.device) for parameter in self._hf.parameters()})
+        return {
+            "device": ", ".join(devices),
+            "weights": self._weights(),
+            # What a hook does cannot be known, so results made under one never match another run's.
+            "hooks": uuid.uuid4().hex if has_user_hooks(self._modules()) else None,
+        }
+
+    def _weights(self) -> str:
+        weights = list(self._active().parameters())
+        if not any(weight.is_meta for weight in weights):
+            return fingerprint(weights)
+        # Offloaded weights cannot be read here, so their files stand for them.
+        files = sorted(Path(self.name).glob("*.safetensors")) if Path(self.name).is_dir() else []
+        return digest(self.name, [(file.name, file.stat().st_size, file.stat().st_mtime) for file in files])
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """No gradients and no dropout, and the user's model as it was afterwards."""
+        training = [module for module in self._modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            with torch.no_grad(), tuned_cpu() if self._device.type == "cpu" else contextlib.nullcontext():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise PlanlensError(
+                f"out of memory ({str(error)[:80]}): give a smaller chunk, a lower precision or a device_map"
+            ) from None
+        finally:
+            for module in training:
+                module.training = True
+
+    def _execute(self, job: Job, forward: Forward, cache: Any = None, held: Any = None) -> tuple[Any, Any, Any]:
+        setup = self._setup
+        with self._running():
+            result, cache, held = kernel.run_job(job, setup, forward, cache, held)
+            unembed = self._active().get_submodule(self._anatomy.unembed)
+            return result | kernel.score_job(job, setup, result["finals"], unembed), cache, held
+
+    def _check_runs(self, plain: Job, tuned: Job, taps: list[Tap]) -> tuple[Any, Any, Any]:
+        results = [self._execute(job, self._forward(job, taps))[0] for job in (plain, tuned)]
+        start, stop, *_ = plain["passes"][0]
+        with self._running():
+            own = self._active()(input_ids=plain["tokens"][None, start : stop - 1].to(self._device)).logits
+            raw = self._active().get_submodule(self._anatomy.unembed)(results[0]["finals"][None, :1])
+        return results[0], results[1], (kernel.finish_logits(raw, self._setup)[0, 0].cpu(), own[0, -1].cpu())
+
+    def _run(
+        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None
+    ) -> Iterator[Readout]:
+        sharing, chunk = self._sharing, self._chunk_tokens(taps)
+        if has_user_hooks(self._modules()):
+            sharing = "none"
+            warn("the model has hooks on it, so each prompt runs whole and alone, as a hook expects: slower")
+        # The last path computed stays in the cache, and the next tree starts where it parts from that path.
+        cache, held, path, depth = None, None, np.empty(0, np.int32), None
+        for batch in batches(trees, 4 * chunk):
+            tree = Tree.merge(batch, sharing)
+            carries = sharing == "tree" and not tree.isolated
+            start = _reusable(tree, path) if carries and depth == any(tree.scored) else 0
+            if not start:
+                cache = None
+            job = make_job(tree, chunk, start, keep_cache=carries)
+            share = sum(map(len, batch)) / len(job["passes"])
+            forward = _reporting(self._forward(job, taps), progress, share)
+            result, cache, held = self._execute(job, forward, cache, held)
+            path = np.empty(0, np.int32)
+            if carries:
+                nodes = torch.from_numpy(np.append(tree.ancestors(len(tree) - 1), len(tree) - 1))
+                kernel.keep_in_cache(cache, torch.searchsorted(held, nodes))
+                # A scoring job goes through every layer and another may not, so their caches differ.
+                held, path, depth = torch.arange(len(nodes)), tree.tokens[nodes], any(tree.scored)
+            yield from split_result(result, sizes(batch))
+
+
+def _reusable(tree: Tree, path: np.ndarray) -> int:
+    """How many of the tree's first nodes lie on `path` and need not be read."""
+    first_path = common_prefix(tree.positions, np.arange(len(tree)))
+    needed = min(int(nodes.min()) for nodes in [*tree.reads, *tree.scores] if len(nodes))
+    return min(common_prefix(tree.tokens[:first_path], path), needed)
+
+
+def _reporting(forward: Forward, progress: Progress, tokens: float) -> Forward:
+    def reporting(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
+        output = forward(step, inputs)
+        progress(tokens)
+        return output
+
+    return reporting
+
+
+def has_user_hooks(modules: Iterable[torch.nn.Module]) -> bool:
+    return any(
+        not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
+        for module in modules
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+
+
+def fingerprint(weights: Iterable[torch.Tensor]) -> str:
+    """A digest that a change to any weight alters. Integer sums are exact, so every device gives the same."""
+    parts = []
+    for weight in weights:
+        kind = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
+        bits = weight.detach().reshape(-1).view(kind)
+        sample = bits[:: len(bits) // 251 + 1].cpu().numpy().tobytes()
+        parts.append(digest(int(bits.sum(dtype=kind)), sample))
+    return digest(sorted(parts))

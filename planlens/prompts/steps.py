@@ -1,0 +1,123 @@
+"""The prompt of each step of an episode, and where to read in it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from planlens.episodes.episode import Episode, Message
+from planlens.errors import PlanlensError
+from planlens.prompts.template import Style, Template, as_text, shows
+from planlens.prompts.tree import Prompt
+
+_OPEN, _CLOSE = "\U000f0003", "\U000f0004"  # private-use characters that follow a span through a template
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """A step's recorded turn as ids. The action is the ids from `action` up to `action_end`."""
+
+    ids: np.ndarray
+    action: int
+    action_end: int
+
+
+def check_read(read: str) -> None:
+    if not re.fullmatch(r"last|reply|span:.+", str(read)):
+        raise PlanlensError(f"cannot read {read!r}: use last, reply or span:TAG")
+
+
+def render_steps(template: Template, episode: Episode, style: Style) -> list[str]:
+    return [template.render(episode.messages[:index], episode.tools, style) for index in episode.steps]
+
+
+def new_text(episode: Episode) -> list[str]:
+    """For each step, what its prompt holds that the one before did not."""
+    return ["\n".join(map(as_text, episode.messages[a:b])) for a, b in pairwise([0, *episode.steps])]
+
+
+def step_replies(template: Template, episode: Episode, texts: Sequence[str]) -> list[Reply]:
+    """What the agent said at each step. The action is its `action` span, or else all of it."""
+    replies = []
+    for index, prompt in zip(episode.steps, texts, strict=True):
+        message = episode.messages[index].with_inline_reasoning()
+        if prompt.endswith("<think>\n") and (opening := re.match(r"<think>\s*", message.content)):
+            message = message.splice(0, opening.end(), "")
+        text = as_text(message)
+        gap = template.reply_gap if text else ""
+        ids = template.encode_continuation(prompt, gap + text)
+        action, end = 0, len(ids)
+        if ranges := message.ranges("action"):
+            # A token that straddles the span's start belongs to the action.
+            before = template.encode_continuation(prompt, (gap + text[: ranges[0][0]]).rstrip(" "))
+            action = next((i for i, token in enumerate(before[: len(ids)]) if token != ids[i]), len(before))
+            end = min(end, len(template.encode_continuation(prompt, gap + text[: ranges[-1][1]])))
+        replies.append(Reply(ids, action, end))
+    return replies
+
+
+def step_prompts(
+    template: Template,
+    episode: Episode,
+    style: Style,
+    texts: Sequence[str],
+    read: str = "last",
+    replies: Sequence[Reply] = (),
+    score: bool = False,
+) -> list[Prompt | None]:
+    """One prompt a step, or None where there is nothing to read: an empty reply, a span not yet written."""
+    prompts: list[Prompt | None] = []
+    for step, (index, ids) in enumerate(zip(episode.steps, template.encode(texts), strict=True)):
+        positions, scored = np.array([len(ids) - 1]), 0
+        if read.startswith("span:"):
+            positions = _span_positions(template, episode, index, style, texts[step], read[len("span:") :])
+        if read == "reply":
+            reply = replies[step]
+            if score and reply.action_end < len(reply.ids):
+                raise PlanlensError("text follows an action span: read the reply and score it in separate runs")
+            positions = len(ids) + np.arange(len(reply.ids))
+            ids = np.concatenate([ids, reply.ids])
+        elif score:
+            ids = np.concatenate([ids, replies[step].ids[: replies[step].action_end]])
+        if score:
+            scored = max(0, replies[step].action_end - replies[step].action)
+        prompts.append(Prompt(ids, positions, scored) if len(positions) else None)
+    return prompts
+
+
+def dropped_text(episode: Episode, texts: Sequence[str]) -> set[str]:
+    """What the template keeps from the last step's prompt: `reasoning`, or the text of some role."""
+    dropped = set()
+    for message in episode.messages[: episode.steps[-1]]:
+        thought, _, visible = message.content.rpartition("</think>")
+        if not (shows(texts[-1], message.reasoning) and shows(texts[-1], thought.replace("<think>", ""))):
+            dropped.add("reasoning")
+        if not shows(texts[-1], visible):
+            dropped.add(f"{message.role} text")
+    return dropped
+
+
+def dropped_note(kind: str) -> str:
+    cure = "keep it with keep_reasoning=True or --keep-reasoning" if kind == "reasoning" else "try another template"
+    return f"the chat template drops earlier {kind} from the prompts, so the model never sees it: {cure}"
+
+
+def _span_positions(template: Template, episode: Episode, stop: int, style: Style, text: str, tag: str) -> np.ndarray:
+    marked = [_bracket(message, tag) for message in episode.messages[:stop]]
+    parts = re.split(f"[{_OPEN}{_CLOSE}]", template.render(marked, episode.tools, style))
+    if "".join(parts) != text or len(parts) % 2 == 0:
+        raise PlanlensError(f"the chat template rewrites the {tag!r} span, so it cannot be found in the prompt")
+    bounds = np.cumsum([len(part) for part in parts])[:-1].reshape(-1, 2)
+    offsets = np.array(template.token_offsets(text, special=template.is_plain))
+    return np.flatnonzero(((offsets[:, :1] < bounds[:, 1]) & (offsets[:, 1:] > bounds[:, 0])).any(axis=1))
+
+
+def _bracket(message: Message, tag: str) -> Message:
+    for start, end in reversed(message.ranges(tag)):
+        inner = message.content[start:end]
+        if inner.strip():  # brackets inside the white space, which templates trim
+            start, end = start + len(inner) - len(inner.lstrip()), start + len(inner.rstrip())
+            message = message.splice(end, end, _CLOSE).splice(start, start, _OPEN)
+    return message

@@ -1,0 +1,181 @@
+"""Messages to text through a model's chat template, repaired by one rule where it would refuse them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from planlens.episodes.episode import Episode, Message
+from planlens.errors import PlanlensError
+from planlens.hashing import digest
+
+# For a model with no chat template.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+# What a template that prints today's date is told. Llama 3.1's template has this date built in.
+FIXED_DATE = datetime(2024, 7, 26)
+# Stand-ins for the think tags, which a template cannot recognise and so cannot act on.
+_HIDDEN_TAGS = {"<think>": "\U000f0001", "</think>": "\U000f0002"}
+
+
+@dataclass(frozen=True)
+class Style:
+    """How one episode is rendered, in every condition."""
+
+    keep_reasoning: bool = False
+    tools_as_text: bool = False
+
+
+class Template:
+    def __init__(self, tokenizer: Any, source: str | None = None, options: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer, self.options = tokenizer, dict(options or {})
+        own = tokenizer.chat_template
+        self.source: str = source or (own.get("default") if isinstance(own, dict) else own) or PLAIN_TEMPLATE
+        self.is_plain = self.source == PLAIN_TEMPLATE
+        opening = self._apply([{"role": "user", "content": "first"}])
+        if "first" not in opening:
+            raise PlanlensError("the chat template does not print a user's message: give another template")
+        self._takes_system = self._shows("system", "user")
+        self._takes_late_system = self._shows("system", "user", "assistant", "system", "user")
+        self._takes_repeats = self._shows("user", "user", "assistant", "assistant", "user")
+        self._takes_reasoning = "reasoning_content" in self.source
+        # The white space that the template puts between the generation header and the reply.
+        turns = [{"role": "user", "content": "first"}, {"role": "assistant", "content": "second"}]
+        gap = self._apply(turns).removeprefix(opening).partition("second")[0]
+        self.reply_gap = "" if gap.strip() else gap
+
+    def provenance(self) -> dict[str, Any]:
+        return {
+            "template": self.source,
+            "template_options": self.options,
+            "tokenizer": digest(sorted(self.tokenizer.get_vocab().items())),
+        }
+
+    def style(self, episode: Episode, keep_reasoning: bool) -> Style:
+        """Tools and their calls go through the template if it shows them all, and as text otherwise."""
+        native = Style(keep_reasoning)
+        calls = [call["function"] for message in episode.messages for call in message.tool_calls]
+        if not (calls or episode.tools or any(m.role == "tool" for m in episode.messages)):
+            return native
+        try:
+            text = self.render([*episode.messages, Message("user", "next")], episode.tools, native)
+        except PlanlensError:
+            return replace(native, tools_as_text=True)
+        wanted = [m.content for m in episode.messages if m.role == "tool" or m.tool_calls]
+        wanted = [content.rpartition("</think>")[2] for content in wanted]
+        wanted += [str(tool.get("function", tool).get("name", "")) for tool in episode.tools]
+        names = [call["name"] for call in calls]
+        said = "".join(message.content for message in episode.messages)
+        shown = all(shows(text, part) for part in wanted) and all(
+            text.count(name) >= names.count(name) + said.count(name) for name in {*names}
+        )
+        return replace(native, tools_as_text=not shown)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], style: Style) -> str:
+        """The prompt for the turn after `messages`, generation header included."""
+        turns = [self._turn(message, style) for message in messages]
+        if tools and style.tools_as_text:
+            listing = "Tools:\n" + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+            own = turns.pop(0)["content"] + "\n\n" if turns and turns[0]["role"] == "system" else ""
+            turns.insert(0, {"role": "system", "content": own + listing})
+        text = self._apply(self._repair(turns), None if style.tools_as_text else list(tools) or None)
+        if style.keep_reasoning:
+            for tag, hidden in _HIDDEN_TAGS.items():
+                text = text.replace(hidden, tag)
+        return text
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Ids of rendered prompts. A real template writes its own special tokens."""
+        encoded = self.tokenizer(list(texts), add_special_tokens=self.is_plain, verbose=False)
+        return [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
+
+    def encode_raw(self, text: str, start: bool) -> np.ndarray:
+        """Ids of bare text. At the `start` of a sequence it gets the tokenizer's usual BOS, once."""
+        has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        ids = self.tokenizer(text, add_special_tokens=start and not has_bos, verbose=False)["input_ids"]
+        return np.array(ids, dtype=np.int32)
+
+    def encode_continuation(self, prompt: str, text: str) -> np.ndarray:
+        """Ids of `text` as it is tokenized after `prompt`, unless that would change the prompt's ids."""
+        before, both = self.encode([prompt, prompt + text])
+        if np.array_equal(both[: len(before)], before):
+            return both[len(before) :]
+        return self.encode_raw(text, start=False)
+
+    def token_offsets(self, text: str, special: bool = False) -> list[tuple[int, int]]:
+        if not self.tokenizer.is_fast:
+            raise PlanlensError("this needs a fast tokenizer (a tokenizer.json): pass one as tokenizer=")
+        encoded = self.tokenizer(text, add_special_tokens=special, return_offsets_mapping=True, verbose=False)
+        return encoded["offset_mapping"]
+
+    def _turn(self, message: Message, style: Style) -> dict[str, Any]:
+        if style.keep_reasoning or not self._takes_reasoning:
+            message = message.with_inline_reasoning()
+        turn: dict[str, Any] = {"role": message.role, "content": message.content}
+        if style.tools_as_text:
+            turn = {"role": "user" if message.role == "tool" else message.role, "content": as_text(message)}
+        elif message.tool_calls:
+            turn["tool_calls"] = list(message.tool_calls)
+        elif message.role == "tool":
+            turn |= {key: value for key in ("tool_call_id", "name") if (value := getattr(message, key))}
+        if message.reasoning:
+            turn["reasoning_content"] = message.reasoning
+        if style.keep_reasoning:
+            for tag, hidden in _HIDDEN_TAGS.items():
+                turn["content"] = turn["content"].replace(tag, hidden)
+        return turn
+
+    def _repair(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        repaired: list[dict[str, Any]] = []
+        for turn in turns:
+            if turn["role"] == "system" and not (self._takes_late_system if repaired else self._takes_system):
+                turn = turn | {"role": "user"}
+            previous = repaired[-1] if repaired else {"role": "system"}
+            if not self._takes_repeats and turn["role"] == "assistant" and previous["role"] == "system":
+                repaired.append({"role": "user", "content": ""})
+            joins = turn["role"] == previous["role"] and turn["role"] in ("user", "assistant")
+            if joins and not self._takes_repeats and "tool_calls" not in previous:
+                repaired[-1] = previous | turn | {"content": f"{previous['content']}\n\n{turn['content']}"}
+            else:
+                repaired.append(turn)
+        return repaired or [{"role": "user", "content": ""}]
+
+    def _shows(self, *roles: str) -> bool:
+        turns = [{"role": role, "content": f"turn{i}text"} for i, role in enumerate(roles)]
+        try:
+            text = self._apply(turns)
+        except PlanlensError:
+            return False
+        return all(turn["content"] in text for turn in turns)
+
+    def _apply(self, turns: list[dict[str, Any]], tools: list[Any] | None = None) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns,
+                tools=tools,
+                chat_template=self.source,
+                add_generation_prompt=True,
+                tokenize=False,
+                **{"strftime_now": FIXED_DATE.strftime, **self.options},
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise PlanlensError(
+                f"the chat template refused the conversation ({error}): mend the turns or give another template"
+            ) from None
+
+
+def as_text(message: Message) -> str:
+    """A message's content with its tool calls written out after it."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.tool_calls]
+    return "\n".join(filter(None, [message.content, *(f"<tool_call>{call}</tool_call>" for call in calls)]))
+
+
+def shows(prompt: str, text: str) -> bool:
+    """Whether `text` reached the prompt, as it is or as a JSON string."""
+    return text.strip() in prompt or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in prompt

@@ -1,0 +1,105 @@
+"""Token sequences folded into one prefix tree, so that a shared token is computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from planlens.hashing import digest
+
+# tree: every common prefix is shared. paths: only a sequence that is wholly a prefix of another is.
+# none: every sequence stands alone.
+Sharing = Literal["tree", "paths", "none"]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """Token ids, the positions whose states are averaged into one row, and how many last ids to score."""
+
+    ids: np.ndarray
+    read: np.ndarray
+    scored: int = 0
+
+    @classmethod
+    def last_token(cls, ids: Sequence[int] | np.ndarray) -> "Prompt":
+        return cls(np.asarray(ids, dtype=np.int32), np.array([len(ids) - 1]))
+
+    def same_as(self, other: "Prompt") -> bool:
+        return np.array_equal(self.ids, other.ids) and np.array_equal(self.read, other.read)
+
+
+def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differs = np.flatnonzero(a[:length] != b[:length])
+    return int(differs[0]) if len(differs) else length
+
+
+class Tree:
+    """Nodes are numbered depth first, so node i is an ancestor of node j exactly when i < j < ends[i].
+
+    `pairs` are the pairs of prompts whose scored tokens are compared by KL divergence.
+    An `isolated` tree shares no work with its neighbours and is chunked differently.
+    """
+
+    def __init__(
+        self,
+        prompts: Sequence[Prompt],
+        pairs: Sequence[tuple[int, int]] = (),
+        sharing: Sharing = "tree",
+        isolated: bool = False,
+    ) -> None:
+        self.pairs, self.sharing, self.isolated = list(pairs), sharing, isolated
+        self.scored = [prompt.scored for prompt in prompts]
+        self.last = [0] * len(prompts)  # each prompt's final node
+        self.reads: list[np.ndarray] = [np.empty(0, int)] * len(prompts)  # each prompt's nodes to average
+        self.scores = list(self.reads)  # each prompt's scored nodes, and the one before them
+        tokens, positions, closed = [], [], []
+        path, previous, size = np.empty(0, np.int32), np.empty(0, np.int32), 0
+        for index in sorted(range(len(prompts)), key=lambda i: prompts[i].ids.astype(">u4").tobytes()):
+            ids = prompts[index].ids
+            shared = common_prefix(previous, ids)
+            if sharing == "none" or (sharing == "paths" and shared < len(previous)):
+                shared = 0
+            closed.append((path[shared:].copy(), size))
+            tokens.append(ids[shared:].astype(np.int32))
+            positions.append(np.arange(shared, len(ids), dtype=np.int32))
+            path = np.concatenate([path[:shared], positions[-1] + (size - shared)])
+            previous, size = ids, size + len(ids) - shared
+            self.last[index], self.reads[index] = int(path[-1]), path[prompts[index].read]
+            if self.scored[index]:
+                self.scores[index] = path[-self.scored[index] - 1 :].copy()
+        self.tokens, self.positions = np.concatenate(tokens), np.concatenate(positions)
+        self.ends = np.full(size, size, dtype=np.int32)
+        for nodes, end in closed:
+            self.ends[nodes] = end
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def depth(self) -> int:
+        return int(self.positions.max()) + 1
+
+    def ancestors(self, node: int) -> np.ndarray:
+        return np.flatnonzero(self.ends[:node] > node)
+
+    def prompts(self) -> Iterator[Prompt]:
+        for last, read, scored in zip(self.last, self.reads, self.scored, strict=True):
+            yield Prompt(self.tokens[np.append(self.ancestors(last), last)], self.positions[read], scored)
+
+    def digest(self) -> str:
+        arrays = [self.tokens, self.positions, *self.reads]
+        return digest(*(a.astype("<i4").tobytes() for a in arrays), self.last, self.scored, self.pairs, self.isolated)
+
+    @classmethod
+    def merge(cls, trees: Sequence["Tree"], sharing: Sharing) -> "Tree":
+        """One tree with the prompts and pairs of all of them, in order."""
+        if len(trees) == 1 and trees[0].sharing == sharing:
+            return trees[0]
+        prompts: list[Prompt] = []
+        pairs: list[tuple[int, int]] = []
+        for tree in trees:
+            pairs += [(a + len(prompts), b + len(prompts)) for a, b in tree.pairs]
+            prompts += tree.prompts()
+        return cls(prompts, pairs, sharing, trees[0].isolated)

@@ -1,0 +1,84 @@
+"""One self-contained HTML page of text, figures and tables."""
+
+import base64
+import io
+import math
+import os
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+import pandas as pd
+
+from planlens.files import write_atomically, write_json
+
+
+class Report:
+    """Add blocks in order, then `save`. All text is escaped, and figures are also kept as PNG and PDF."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self._blocks: list[dict[str, Any]] = []
+        self._files: dict[str, bytes] = {}
+
+    def heading(self, text: str) -> None:
+        self._blocks.append({"kind": "heading", "text": text})
+
+    def text(self, *paragraphs: str) -> None:
+        self._blocks += [{"kind": "text", "text": text} for text in paragraphs]
+
+    def note(self, *paragraphs: str) -> None:
+        """Paragraphs that stand out: the caveats."""
+        self._blocks += [{"kind": "note", "text": text[:1].upper() + text[1:]} for text in paragraphs]
+
+    def figure(self, name: str, plot: Any, caption: str = "") -> None:
+        """`plot` is a matplotlib figure or axes. It is saved as `figures/NAME.png` and `.pdf`."""
+        figure = plot.figure
+        for suffix, dpi in (("pdf", 300), ("png", 200)):
+            with io.BytesIO() as buffer, matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3
+                figure.savefig(buffer, format=suffix, dpi=dpi)
+                self._files[f"{name}.{suffix}"] = buffer.getvalue()
+        image = base64.b64encode(self._files[f"{name}.png"]).decode()
+        width = round(figure.get_figwidth() * 110)
+        self._blocks.append({"kind": "figure", "text": caption, "image": image, "width": width})
+
+    def table(self, table: pd.DataFrame, caption: str = "", *, folded: bool = False) -> None:
+        lines = [[number(cell) for cell in line] for line in table.itertuples(index=False)]
+        block = {"kind": "table", "text": caption, "columns": list(table.columns), "lines": lines}
+        self._blocks.append(block | {"folded": folded})
+
+    def save(self, out: str | os.PathLike[str], summary: Mapping[str, Any] | None = None) -> None:
+        """Write `report.html` and the figures to the folder `out`, and `summary.json` if one is given."""
+        source = resources.files("planlens.report").joinpath("page.html").read_text("utf-8")
+        template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
+        for name, data in self._files.items():
+            write_atomically(Path(out, "figures", name), data)
+        page = template.render(title=self.title, blocks=self._blocks)
+        write_atomically(Path(out, "report.html"), page.encode(errors="replace"))
+        if summary is not None:
+            write_json(Path(out, "summary.json"), _without_nan(summary))
+
+
+def number(value: Any) -> str:
+    """Three significant digits for a fraction, and anything else as it is."""
+    if isinstance(value, float):
+        return "–" if math.isnan(value) else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return "–" if value is None else str(value)
+
+
+def with_interval(value: float, low: float, high: float) -> str:
+    return number(value) + ("" if math.isnan(low) else f" ({number(low)} to {number(high)})")
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN, so null stands for a number that does not exist."""
+    if isinstance(value, pd.DataFrame):
+        value = value.to_dict("records")
+    if isinstance(value, Mapping):
+        return {str(key): _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Replay pairing: preparing episodes, running them, and the result."""

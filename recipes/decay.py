@@ -1,0 +1,53 @@
+"""The main analysis of "Plans Don't Persist": how the plan's signal decays, beside the controls.
+
+python recipes/decay.py my_logs.jsonl --model MODEL --out out/decay
+"""
+
+import argparse
+import json
+
+import common
+import pandas as pd
+
+import planlens as pl
+
+
+def main(args: argparse.Namespace) -> None:
+    run = pl.replay(
+        common.model(args),
+        common.episodes(args.files, examples=24),
+        conditions=["strip", "filler", "shuffle", "swap"],
+        behaviour=args.behaviour,
+        out=args.out,  # writes signal.csv and report.html
+        **common.replay_options(args, quick_limit=6),
+    )
+    # An exchange with no plan in it, against no exchange: what the bare curve owes to any text at all.
+    signal = pd.concat([run.signal, run.compare("filler", "strip")])
+    profile = pl.layer_sweep(signal, offset=1)
+    tables = {
+        "curve": pl.decay(signal),
+        "decay_factor": pl.decay_factor(signal),
+        "peak_layer": profile.loc[profile.groupby("condition", sort=False)["mean"].idxmax()],
+    }
+    if "task_type" in run.episodes:
+        tables["decay_factor_by_task_type"] = pl.decay_factor(run, by="task_type")
+    if args.behaviour:
+        tables["delta_logprob"] = pl.decay(run, value="delta_logprob")
+        tables["kl"] = pl.decay(run, value="kl")
+
+    summary = {
+        "model": run.provenance["model"],
+        "episodes": len(run.episodes),
+        "tasks": run.episodes["task_id"].nunique(),
+        "left_out": len(run.skipped),
+        "noise_floor": run.noise_floor.groupby("episode")["distance"].mean().max(),
+    }
+    summary |= {name: json.loads(table.to_json(orient="records", double_precision=15)) for name, table in tables.items()}
+    (args.out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
+    print(tables["decay_factor"].to_string(index=False))
+
+
+if __name__ == "__main__":
+    parser = common.parser(__doc__)
+    parser.add_argument("--behaviour", action="store_true", help="also score the recorded actions")
+    common.run(main, parser)
