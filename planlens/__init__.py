@@ -19,6 +19,8 @@ _HOMES = {
     "activations.cache": ["Activations", "load_activations"],
     "pairing": ["decay", "decay_factor", "layer_sweep", "paired_diff"],
     "runs.replay": ["replay"],
+    "runs.estimate": ["dry_run"],
+    "runs.merge": ["merge_runs"],
     "runs.run": ["Run", "load_run"],
     "report.page": ["Report"],
     "report.plots": ["plot_decay", "plot_heatmap", "plot_layers"],
@@ -38,6 +40,8 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.primitives import capture, generate, logprobs
     from planlens.report.page import Report
     from planlens.report.plots import plot_decay, plot_heatmap, plot_layers
+    from planlens.runs.estimate import dry_run
+    from planlens.runs.merge import merge_runs
     from planlens.runs.replay import replay
     from planlens.runs.run import Run, load_run
 else:

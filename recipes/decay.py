@@ -42,7 +42,9 @@ def main(args: argparse.Namespace) -> None:
         "left_out": len(run.skipped),
         "noise_floor": run.noise_floor.groupby("episode")["distance"].mean().max(),
     }
-    summary |= {name: json.loads(table.to_json(orient="records", double_precision=15)) for name, table in tables.items()}
+    summary |= {
+        name: json.loads(table.to_json(orient="records", double_precision=15)) for name, table in tables.items()
+    }
     (args.out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
     print(tables["decay_factor"].to_string(index=False))
 

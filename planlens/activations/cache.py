@@ -72,7 +72,7 @@ class Activations:
         if not keep.any():
             raise PlanlensError("no row matches this selection: look at .rows")
         picked = pick_layers(layers, self.layers)
-        values = self.values[np.ix_(np.flatnonzero(keep), [self.layers.index(layer) for layer in picked])]
+        values = self.values[np.ix_(np.flatnonzero(keep), np.array([self.layers.index(layer) for layer in picked]))]
         return Activations(values, self.rows[keep], picked, self.site, self.provenance)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(replay.replay)
 app.command()(inspect.inspect)
+app.command()(replay.merge)
 
 
 def main() -> None:

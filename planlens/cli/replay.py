@@ -1,9 +1,9 @@
-"""`planlens replay`."""
+"""`planlens replay` and `planlens merge`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import planlens as pl
 from planlens.cli.shared import Files, GuardAfter, Plan, episodes_from
@@ -30,6 +30,10 @@ def replay(
     fit_window: Annotated[bool, Option("--fit-window", help="Keep the steps that fit the model's window.")] = False,
     seed: Annotated[int, Option(help="Seeds the controls.")] = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")] = False,
+    remote: Annotated[bool, Option("--remote", help="Run the model on NDIF. Needs NDIF_API_KEY.")] = False,
+    timeout: Annotated[float, Option(min=1, help="Seconds that one remote request may take.")] = 3600,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the cost. Load and queue nothing.")] = False,
+    shard: Annotated[Text, Option(metavar="I/N", help="Run every Nth episode, for `planlens merge`.")] = None,
     backend: Annotated[Text, Option(help="transformer_lens (the default) or nnsight.")] = None,
     device: Annotated[Text, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
     device_map: Annotated[Text, Option(help="Such as auto, for several GPUs.")] = None,
@@ -47,6 +51,8 @@ def replay(
     episodes = episodes_from(files)
     loaded = pl.load_model(
         model,
+        remote=remote,
+        timeout=timeout,
         backend=backend,
         device=device,
         device_map=device_map,
@@ -68,9 +74,23 @@ def replay(
         "keep_reasoning": keep_reasoning,
         "fit_window": fit_window,
         "limit": limit,
+        "shard": shard,
         "seed": seed,
+        "out": out,
     }
-    print_run(pl.replay(loaded, episodes, out=out, overwrite=overwrite, **options), out)
+    if dry_run:
+        print(pl.dry_run(loaded, episodes, **options))
+    else:
+        print_run(pl.replay(loaded, episodes, overwrite=overwrite, **options), out)
+
+
+def merge(
+    shards: Annotated[list[Path], Argument(metavar="SHARD...", help="The folder of each shard.")],
+    out: Annotated[Path, Option(help="The folder to write the whole run to.")],
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")] = False,
+) -> None:
+    """Join the shards of a replay into one run."""
+    print_run(pl.merge_runs(shards, out, overwrite=overwrite), out)
 
 
 def print_run(run: "pl.Run", out: Path) -> None:

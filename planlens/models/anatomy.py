@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from planlens.errors import PlanlensError
-from planlens.layers import EMBED, FINAL_NORM, layer_order
+from planlens.layers import EMBED, FINAL_NORM
 from planlens.models.jobs import Tap
 from planlens.prompts.tree import Sharing
 
@@ -21,7 +21,7 @@ PACKABLE = frozenset(
     "qwen2 qwen3 qwen3_moe smollm3".split()
 )
 
-_FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm")
+_FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm", "layer_norm")
 _ATTENTIONS = ("self_attn", "attn", "attention", "self_attention")
 _MLPS = ("mlp", "feed_forward", "block_sparse_moe")
 _PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense")
@@ -51,6 +51,7 @@ def attention_windows(config: Any) -> dict[str, int | None]:
 class Anatomy:
     """Dotted paths of modules. Those inside a block are relative to it, and None where it has none."""
 
+    embed: str
     blocks: str
     count: int
     final_norm: str
@@ -70,9 +71,9 @@ class Anatomy:
         ]
         parent = stacks[0].rpartition(".")[0] if stacks else ""
         norm = _child(modules[parent], _FINAL_NORMS)
-        head = model.get_output_embeddings()
-        unembed = next((path for path, module in modules.items() if module is head), None)
-        if not stacks or norm is None or unembed is None:
+        paths = {id(module): path for path, module in modules.items()}
+        embed, unembed = paths.get(id(model.get_input_embeddings())), paths.get(id(model.get_output_embeddings()))
+        if not stacks or norm is None or embed is None or unembed is None:
             raise PlanlensError(
                 f"cannot find the blocks, final norm and output layer of {type(model).__name__}: "
                 "planlens reads decoder-only language models (AutoModelForCausalLM)"
@@ -83,8 +84,11 @@ class Anatomy:
         inner = {"attn_out": attention, "mlp_out": mlp, "heads": projection and f"{attention}.{projection}"}
         if hasattr(block, "post_feedforward_layernorm"):  # what is added to the residual is normed first
             inner |= {"attn_out": "post_attention_layernorm", "mlp_out": "post_feedforward_layernorm"}
+        # Logits at one position only. Given a number and not a tensor, Gemma 4 would drop the other positions
+        # from its later blocks, and nnsight would take our masks apart as if they were a batch's.
         trims = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-        return cls(stacks[0], count, f"{parent}.{norm}", unembed, inner, {"logits_to_keep": 1} if trims else {})
+        options = {"logits_to_keep": torch.tensor([0])} if trims else {}
+        return cls(embed, stacks[0], count, f"{parent}.{norm}", unembed, inner, options)
 
     def locate(self, tap: Tap) -> tuple[str, str]:
         """The module whose `input` or `output` a tap reads."""
@@ -110,10 +114,6 @@ class Anatomy:
             "logit_scale": scale,
             "logit_cap": getattr(text, "final_logit_softcapping", None),
         }
-
-
-def tap_order(tap: Tap) -> tuple[float, int]:
-    return layer_order(tap[1]), SITES.index(tap[0])
 
 
 def _child(module: Any, names: tuple[str, ...]) -> str | None:

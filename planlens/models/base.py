@@ -24,7 +24,7 @@ from planlens.version import __version__
 Progress = Callable[[float], Any]  # told how many more of the trees' tokens are done
 
 _PACKAGES = ("torch", "transformers", "tokenizers", "transformer-lens", "nnsight", "numpy")
-_NOT_THE_MODEL = ("_name_or_path", "_commit_hash", "transformers_version", "dtype", "architectures")
+_NOT_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "architectures")
 
 
 class Model(ABC):
@@ -35,6 +35,8 @@ class Model(ABC):
     """
 
     backend: str
+    revision: str | None = None  # the commit, where the model was loaded by name
+    expected_precision = "float32"  # what a dry run assumes
     _anatomy: Anatomy
     _eos: list[int]
 
@@ -79,7 +81,7 @@ class Model(ABC):
         config = {k: str(v) for k, v in self.config.to_dict().items() if k not in _NOT_THE_MODEL}
         return {
             "model": self.name,
-            "revision": getattr(self.config, "_commit_hash", None),
+            "revision": self.revision,
             "config": digest(config),
             "blocks": self.n_layers,
             "backend": self.backend,
@@ -150,6 +152,10 @@ class Model(ABC):
             for index, ids in zip(indices, output[:, batch["ids"].shape[1] :].tolist(), strict=True):
                 new[index] = ids[: next((i for i, token in enumerate(ids) if token in eos), None)]
         return new
+
+    @abstractmethod
+    def workload(self, trees: Iterable[Tree], taps: list[Tap]) -> Iterator[list[Job]]:
+        """The jobs that `run` would make, grouped as it would send them. Needs no weights."""
 
     def _checked(self, trees: Iterable[Tree]) -> Iterator[Tree]:
         for tree in trees:

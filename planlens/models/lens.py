@@ -109,7 +109,10 @@ class LensModel(LocalModel):
         results = super()._check_runs(plain, tuned, taps)
         if self._hf is not self._bridge.original_model and not has_user_hooks(self._hf.modules()):
             kept = [i for i, (site, _) in enumerate(taps) if site == "resid"]
-            seen = self._execute(tuned, self._bridge_forward(tuned, [taps[i] for i in kept]))[0]
+            try:
+                seen = self._execute(tuned, self._bridge_forward(tuned, [taps[i] for i in kept]))[0]
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise PlanlensError(f"TransformerLens cannot run {self.name} ({error}): {_TRY_NNSIGHT}") from error
             if not selfcheck.agree(seen, {"states": [results[1]["states"][i] for i in kept]}, self._dtype):
                 raise PlanlensError(f"TransformerLens and Hugging Face disagree on {self.name}: {_TRY_NNSIGHT}")
         return results

@@ -2,17 +2,16 @@
 
 import contextlib
 import os
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from planlens.episodes.decode import read_text
 from planlens.errors import PlanlensError, warn
 from planlens.models.base import Model
+from planlens.models.hub import load_config, load_tokenizer, load_weights
 from planlens.prompts.template import Template
 
 _PRECISIONS = ("float32", "bfloat16", "float16", "float64", "auto")
@@ -63,14 +62,13 @@ def load_model(
 
     if isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)
-        with _explained(name):
-            config = AutoConfig.from_pretrained(name, revision=revision)
+        config, commit = load_config(name, revision)
         if remote and (device or device_map or precision):
             warn("the server chooses the device and the precision of a remote model: yours are ignored")
         placement = {} if remote else _placement(device, device_map)
 
         def load() -> Any:
-            return _load_weights(name, revision, precision or "float32", **placement)
+            return load_weights(name, revision, precision or "float32", **placement)
     else:
         if remote:
             raise PlanlensError("a remote model is given by its Hugging Face name, not as a loaded model")
@@ -81,8 +79,8 @@ def load_model(
             raise PlanlensError(f"this model is loaded in {hf.dtype}: cast it yourself, or leave out dtype")
         if kind and backend not in (None, kind):
             raise PlanlensError(f"this is a {kind} model: leave out backend, or give its name")
-        config, backend = hf.config, backend or kind
-        name, revision = config.name_or_path or type(hf).__name__, getattr(config, "_commit_hash", None)
+        config, backend, precision = hf.config, backend or kind, str(hf.dtype).removeprefix("torch.")
+        name, commit = config.name_or_path or type(hf).__name__, None
         tokenizer = tokenizer if tokenizer is not None else own_tokenizer
         if tokenizer is None and not config.name_or_path:
             raise PlanlensError("this model was not loaded from a name or a folder: pass its tokenizer=")
@@ -91,7 +89,7 @@ def load_model(
             return model
 
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _load_tokenizer(str(tokenizer or name), None if tokenizer else revision)
+        tokenizer = load_tokenizer(str(tokenizer or name), None if tokenizer else revision)
     chat = Template(tokenizer, _template_source(template), template_options)
 
     opened: Model
@@ -107,6 +105,11 @@ def load_model(
         from planlens.models.lens import LensModel
 
         opened = LensModel(name, config, chat, chunk, load)
+    opened.revision = commit
+    if not remote and precision:
+        opened.expected_precision = (
+            str(config.dtype or "float32").removeprefix("torch.") if precision == "auto" else precision
+        )
     return opened if lazy else opened.ready()
 
 
@@ -128,7 +131,7 @@ def _unwrap(model: Any) -> tuple[Any, Any, Any, str | None]:
     if tokenizer is not None and tokenizer.name_or_path:
         # TransformerLens makes its tokenizer add a BOS token that the model's own may not.
         with contextlib.suppress(PlanlensError):
-            fresh = _load_tokenizer(tokenizer.name_or_path, None)
+            fresh = load_tokenizer(tokenizer.name_or_path, None)
             if fresh.get_vocab() == tokenizer.get_vocab():
                 fresh.chat_template, tokenizer = tokenizer.chat_template, fresh
     return model, hf, tokenizer, "transformer_lens"
@@ -148,55 +151,7 @@ def _placement(device: str | None, device_map: Any) -> dict[str, Any]:
     return {} if device == "cpu" else {"device_map": {"": device}}
 
 
-def _load_weights(name: str, revision: str | None, precision: str, **placement: Any) -> Any:
-    from transformers.utils import logging
-
-    quiet = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
-    if quiet:
-        logging.disable_progress_bar()
-    try:
-        with _explained(name):
-            model, found = AutoModelForCausalLM.from_pretrained(
-                name, revision=revision, dtype=precision, use_safetensors=True, output_loading_info=True, **placement
-            )
-    finally:
-        if quiet:
-            logging.enable_progress_bar()
-    if missing := sorted(found["missing_keys"]):
-        raise PlanlensError(
-            f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be left "
-            "random: use a complete checkpoint of a causal language model"
-        )
-    return model
-
-
-def _load_tokenizer(name: str, revision: str | None) -> Any:
-    with _explained(name, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
-    if not tokenizer("some text", add_special_tokens=False)["input_ids"]:
-        raise PlanlensError(f"{name} holds no tokenizer: name one with tokenizer= or --tokenizer")
-    return tokenizer
-
-
 def _template_source(template: str | os.PathLike[str] | None) -> str | None:
     if template is None or (isinstance(template, str) and ("{{" in template or "{%" in template)):
         return template
     return read_text(Path(template))
-
-
-@contextlib.contextmanager
-def _explained(name: str, what: str = "model") -> Iterator[None]:
-    """Turn the many ways in which a download or a load fails into one message."""
-    try:
-        yield
-    except Exception as error:
-        reason = " ".join(str(error).split())[:240]
-        if "gated" in str(error).lower():
-            raise PlanlensError(
-                f"{name} is gated: accept its licence at https://huggingface.co/{name}, then run "
-                "`hf auth login` or set HF_TOKEN. A remote run needs this too, for the config and tokenizer"
-            ) from None
-        raise PlanlensError(
-            f"cannot load the {what} {name!r}: give a Hugging Face name, such as "
-            f"HuggingFaceTB/SmolLM2-135M-Instruct, or a folder with safetensors weights. ({reason})"
-        ) from error

@@ -18,7 +18,7 @@ from planlens.models.base import Model, Progress, eos_ids
 from planlens.models.cpu import tuned_cpu
 from planlens.models.jobs import Job, Readout, Tap, batches, make_job, sizes, split_result
 from planlens.prompts.template import Template
-from planlens.prompts.tree import Tree, common_prefix
+from planlens.prompts.tree import Sharing, Tree, common_prefix
 
 Forward = Callable[[dict[str, Any], dict[str, Any]], Any]  # see kernel.run_job
 
@@ -123,25 +123,34 @@ class LocalModel(Model):
         if has_user_hooks(self._modules()):
             sharing = "none"
             warn("the model has hooks on it, so each prompt runs whole and alone, as a hook expects: slower")
-        # The last path computed stays in the cache, and the next tree starts where it parts from that path.
-        cache, held, path, depth = None, None, np.empty(0, np.int32), None
-        for batch in batches(trees, 4 * chunk):
-            tree = Tree.merge(batch, sharing)
-            carries = sharing == "tree" and not tree.isolated
-            start = _reusable(tree, path) if carries and depth == any(tree.scored) else 0
-            if not start:
-                cache = None
-            job = make_job(tree, chunk, start, keep_cache=carries)
-            share = sum(map(len, batch)) / len(job["passes"])
-            forward = _reporting(self._forward(job, taps), progress, share)
+        cache = held = None
+        for batch, job, path in _jobs(trees, sharing, chunk):
+            forward = _reporting(self._forward(job, taps), progress, sum(map(len, batch)) / len(job["passes"]))
             result, cache, held = self._execute(job, forward, cache, held)
-            path = np.empty(0, np.int32)
-            if carries:
-                nodes = torch.from_numpy(np.append(tree.ancestors(len(tree) - 1), len(tree) - 1))
-                kernel.keep_in_cache(cache, torch.searchsorted(held, nodes))
-                # A scoring job goes through every layer and another may not, so their caches differ.
-                held, path, depth = torch.arange(len(nodes)), tree.tokens[nodes], any(tree.scored)
+            if len(path):
+                kernel.keep_in_cache(cache, torch.searchsorted(held, torch.from_numpy(path)))
+                held = torch.arange(len(path))
             yield from split_result(result, sizes(batch))
+
+    def workload(self, trees: Iterable[Tree], taps: list[Tap]) -> Iterator[list[Job]]:
+        chunk = self._chunk or (2048 if torch.cuda.is_available() else 512)
+        return ([job] for _, job, _ in _jobs(trees, self._sharing, chunk))
+
+
+def _jobs(trees: Iterable[Tree], sharing: Sharing, chunk: int) -> Iterator[tuple[list[Tree], Job, np.ndarray]]:
+    """Each batch, its job, and the nodes to leave in the cache.
+
+    The last path computed stays there, and the next job starts where it parts from that path.
+    """
+    cached, scoring = np.empty(0, np.int32), False
+    for batch in batches(trees, 4 * chunk):
+        tree = Tree.merge(batch, sharing)
+        carries = sharing == "tree" and not tree.isolated
+        # A job that scores goes through every layer and another may not, so their caches differ.
+        start = _reusable(tree, cached) if carries and scoring == any(tree.scored) else 0
+        path = np.append(tree.ancestors(len(tree) - 1), len(tree) - 1) if carries else np.empty(0, int)
+        cached, scoring = tree.tokens[path], any(tree.scored)
+        yield batch, make_job(tree, chunk, start, keep_cache=carries), path
 
 
 def _reusable(tree: Tree, path: np.ndarray) -> int:

@@ -1,6 +1,7 @@
 """Messages to text through a model's chat template, repaired by one rule where it would refuse them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -20,6 +21,7 @@ PLAIN_TEMPLATE = (
 )
 # What a template that prints today's date is told. Llama 3.1's template has this date built in.
 FIXED_DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Stand-ins for the think tags, which a template cannot recognise and so cannot act on.
 _HIDDEN_TAGS = {"<think>": "\U000f0001", "</think>": "\U000f0002"}
 
@@ -37,6 +39,7 @@ class Template:
         self.tokenizer, self.options = tokenizer, dict(options or {})
         own = tokenizer.chat_template
         self.source: str = source or (own.get("default") if isinstance(own, dict) else own) or PLAIN_TEMPLATE
+        self.source = _TODAY.sub(lambda call: json.dumps(FIXED_DATE.strftime(call[2])), self.source)
         self.is_plain = self.source == PLAIN_TEMPLATE
         opening = self._apply([{"role": "user", "content": "first"}])
         if "first" not in opening:
@@ -162,7 +165,7 @@ class Template:
                 chat_template=self.source,
                 add_generation_prompt=True,
                 tokenize=False,
-                **{"strftime_now": FIXED_DATE.strftime, **self.options},
+                **self.options,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise PlanlensError(

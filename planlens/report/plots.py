@@ -103,7 +103,8 @@ def layer_places(layers: pd.Series) -> dict[Any, int]:
 
 def label_layers(axis: Any, places: dict[Any, int]) -> None:
     """Label as many layers as have room."""
-    gap, shown = (max(places.values()) - min(places.values())) / 8, {}
+    gap = (max(places.values()) - min(places.values())) / 8
+    shown: dict[int, str] = {}
     for layer, place in places.items():
         if not shown or place - max(shown) >= gap:
             shown[place] = str(layer)

@@ -74,7 +74,15 @@ def prepare(
     progress: bool,
 ) -> Work:
     unreadable = getattr(episodes, "unreadable", ())
-    work = Work(selection=digest(limit, *(digest(episode.to_dict()) for episode in episodes)))
+    work = Work(
+        selection=digest(
+            limit,
+            repr(recipe.plan),
+            recipe.fit_window,
+            noise_rows,
+            *(digest(episode.to_dict()) for episode in episodes),
+        )
+    )
     work.skipped = [{"episode": name, "reason": reason, "index": -1} for name, reason in unreadable]
     faults: dict[int, str] = {}
     episodes, planned = list(episodes), []

@@ -29,7 +29,9 @@ from planlens.runs.part import Part
 from planlens.runs.prepare import Prepared, Recipe, Work, prepare
 from planlens.runs.run import Run, collect_notes, name_some, write_outputs
 
-_NOISE_ROWS = 8
+
+def default_noise_rows(noise_rows: int | None, out: Any) -> int:
+    return (8 if out is not None else 0) if noise_rows is None else noise_rows
 
 
 def replay(
@@ -72,7 +74,7 @@ def replay(
         out: A folder for the states, tables and report. A run that was stopped resumes from it.
         overwrite: Replace whatever run `out` holds.
     """
-    noise_rows = (_NOISE_ROWS if out is not None else 0) if noise_rows is None else noise_rows
+    noise_rows = default_noise_rows(noise_rows, out)
     recipe = Recipe(
         resolve_conditions(conditions), plan, guard_after, read, behaviour, keep_reasoning, fit_window, seed
     )

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test test-remote lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/planlens replay --model HuggingFaceTB/SmolLM2-135M-Instruct --out out/demo --overwrite
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not remote"
+
+# Installs the real NDIF server once. The tests start it on loopback, and stop it.
+test-remote: $(INSTALLED)
+	bash tests/ndif/install.sh
+	PLANLENS_TEST_REMOTE=1 $(BIN)/pytest -m remote
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,73 @@
+"""Fetching a model's files from Hugging Face or a folder, with clear messages when that fails."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file, logging
+
+from planlens.errors import PlanlensError
+
+
+def load_config(name: str, revision: str | None) -> tuple[Any, str | None]:
+    """The config, and the commit that it is from unless it is a folder's."""
+    with explained(name):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        snapshot = Path(cached_file(name, "config.json", revision=revision)).parent
+    return config, snapshot.name if snapshot.parent.name == "snapshots" else None
+
+
+def generation_config(name: str, revision: str | None) -> Any:
+    try:
+        return GenerationConfig.from_pretrained(name, revision=revision)
+    except OSError:
+        return None  # a checkpoint need not have one
+
+
+def load_weights(name: str, revision: str | None, precision: str, **placement: Any) -> Any:
+    quiet = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if quiet:
+        logging.disable_progress_bar()
+    try:
+        with explained(name):
+            model, found = AutoModelForCausalLM.from_pretrained(
+                name, revision=revision, dtype=precision, use_safetensors=True, output_loading_info=True, **placement
+            )
+    finally:
+        if quiet:
+            logging.enable_progress_bar()
+    if missing := sorted(found["missing_keys"]):
+        raise PlanlensError(
+            f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be left "
+            "random: use a complete checkpoint of a causal language model"
+        )
+    return model
+
+
+def load_tokenizer(name: str, revision: str | None) -> Any:
+    with explained(name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+    if not tokenizer("some text", add_special_tokens=False)["input_ids"]:
+        raise PlanlensError(f"{name} holds no tokenizer: name one with tokenizer= or --tokenizer")
+    return tokenizer
+
+
+@contextlib.contextmanager
+def explained(name: str, what: str = "model") -> Iterator[None]:
+    """Turn the many ways in which a download or a load fails into one message."""
+    try:
+        yield
+    except Exception as error:
+        reason = " ".join(str(error).split())[:240]
+        if "gated" in str(error).lower():
+            raise PlanlensError(
+                f"{name} is gated: accept its licence at https://huggingface.co/{name}, then run "
+                "`hf auth login` or set HF_TOKEN. A remote run needs this too, for the config and tokenizer"
+            ) from None
+        raise PlanlensError(
+            f"cannot load the {what} {name!r}: give a Hugging Face name, such as "
+            f"HuggingFaceTB/SmolLM2-135M-Instruct, or a folder with safetensors weights. ({reason})"
+        ) from error

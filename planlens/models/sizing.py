@@ -1,0 +1,47 @@
+"""How much memory a pass needs, from a model's config alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """All in bytes, unless named as a count."""
+
+    number: int
+    weights: int
+    per_token: int  # the activations alive at once in one block
+    cache_per_token: int
+    eager_heads: int  # a count; 0 where attention is fused and builds no matrix of scores
+
+    @classmethod
+    def of(cls, config: Any, precision: str) -> "Sizes":
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
+        text, number = config.get_text_config(), getattr(torch, precision).itemsize
+        width, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
+        inner = getattr(text, "intermediate_size", None)
+        inner = inner if isinstance(inner, int) else 4 * width
+        key_width = (getattr(text, "num_key_value_heads", None) or heads) * (
+            getattr(text, "head_dim", None) or width // heads
+        )
+        return cls(
+            number=number,
+            weights=number * sum(weight.numel() for weight in skeleton.parameters()),
+            per_token=number * (3 * inner + 8 * width),
+            cache_per_token=number * 2 * (text.num_hidden_layers * key_width + width),
+            eager_heads=heads * (skeleton.config._attn_implementation == "eager"),
+        )
+
+    def for_pass(self, tokens: int, keys: int) -> int:
+        """A pass of `tokens` that attend to `keys`, themselves included."""
+        per_pair = self.number + 3 + self.eager_heads * (2 * self.number + 4)  # the mask, and the scores
+        return tokens * self.per_token + keys * self.cache_per_token + tokens * keys * per_pair
+
+    @property
+    def server_headroom(self) -> int:
+        """NDIF gives a replica its weights, 15% more and 500 MiB."""
+        return int(0.15 * self.weights) + 500 * 2**20

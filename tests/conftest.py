@@ -1,0 +1,107 @@
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+
+# Before nnsight is imported: no test may reach its public host.
+if not os.environ.get("NDIF_HOST", "").startswith("http://127.0.0.1:"):
+    os.environ["NDIF_HOST"] = "http://127.0.0.1:8001"
+os.environ.pop("NDIF_API_KEY", None)
+os.environ["MPLBACKEND"] = "Agg"
+
+import helpers
+import hypothesis
+import ndif_server
+import pytest
+
+import planlens as pl
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The public transcripts and templates, which are not part of the repository."""
+    if not helpers.DATA.is_dir():
+        problem = f"{helpers.DATA} is absent: set PLANLENS_TEST_DATA to the folder of public test data"
+        pytest.fail(problem) if os.environ.get("PLANLENS_REQUIRE_DATA") else pytest.skip(problem)
+    return helpers.DATA
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return helpers.tokenizer()
+
+
+@pytest.fixture(scope="session")
+def hf():
+    return helpers.tiny("llama")
+
+
+@pytest.fixture(scope="session")
+def model(hf, tokenizer):
+    """A tiny Llama, with chunks small enough that every episode takes several passes."""
+    return pl.load_model(hf, tokenizer=tokenizer, chunk=96)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory, hf, tokenizer):
+    path = tmp_path_factory.mktemp("tiny")
+    hf.save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    return AutoModelForCausalLM.from_pretrained(helpers.SMOL, dtype="float32"), AutoTokenizer.from_pretrained(
+        helpers.SMOL
+    )
+
+
+@pytest.fixture(scope="session")
+def server():
+    if not os.environ.get("PLANLENS_TEST_REMOTE"):
+        pytest.skip("needs the NDIF test server: run `make test-remote`")
+    with ndif_server.running() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def install(tmp_path_factory):
+    """Installs planlens in a new environment that borrows our dependencies, and gives its `planlens` command."""
+
+    def install(source):
+        prefix = tmp_path_factory.mktemp("venv")
+        venv.create(prefix)
+        (next(prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        pip = [sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", "-q", "--no-deps"]
+        subprocess.run([*pip, "--ignore-installed", source], check=True)
+        where = [prefix / "bin/python", "-c", "import planlens; print(planlens.__file__)"]
+        assert subprocess.check_output(where, cwd=prefix, text=True).startswith(str(prefix))
+        return prefix / "bin/planlens"
+
+    return install
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    out = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", out, helpers.ROOT], check=True, capture_output=True)
+    return next(out.glob("*.whl"))
+
+
+@pytest.fixture
+def no_report(request, monkeypatch):
+    """Drawing takes longer than a tiny model's whole run, so only the tests of the report draw."""
+    if "report" not in request.node.name:
+        monkeypatch.setattr("planlens.report.decay.write_decay_report", lambda run, out: None)
+
+
+@pytest.fixture
+def episodes():
+    return pl.example_episodes(3)

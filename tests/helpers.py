@@ -1,0 +1,188 @@
+"""Tiny random models, and the plain Hugging Face loop that our numbers are checked against."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import planlens as pl
+
+ROOT = Path(__file__).parents[1]
+DATA = Path(os.environ.get("PLANLENS_TEST_DATA", ROOT.parent / "shared" / "data"))
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 600
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+SHAPES = {
+    "llama": {},
+    "qwen3": {"head_dim": 16},
+    "gemma": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0, **_MIXED},
+    "gemma3_text": {"head_dim": 16, **_MIXED},
+    "gemma4_text": {
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 20,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+    },
+    "gpt2": {"num_key_value_heads": 4},
+    "gpt_neox": {"num_key_value_heads": 4},
+    "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5},
+    "mistral": {"sliding_window": 20},
+    "mixtral": {"sliding_window": 20, "num_local_experts": 2},
+    "olmo2": {},
+    "phi3": {"sliding_window": 20},
+    "qwen2": {"use_sliding_window": True, **_MIXED},
+    "qwen3_moe": {"use_sliding_window": True, "sliding_window": 20, "num_experts": 2, "num_experts_per_tok": 1},
+    "smollm3": {"use_sliding_window": True, **_MIXED},
+    # These get no mask of ours.
+    "bloom": {},
+    "gpt_neo": {"attention_types": [[["global", "local", "local"], 1]], "window_size": 20, "num_layers": 3},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},  # a hybrid
+    "biogpt": {},  # which TransformerLens lacks
+}
+
+
+def tokenizer():
+    """A byte-level BPE with real merges, so that decoding and encoding again can change a count."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    texts = [
+        m.content for domain in ("household", "lookup") for e in pl.example_episodes(9, domain) for m in e.messages
+    ]
+    special = ["<s>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    options = {"special_tokens": special, "initial_alphabet": alphabet, "show_progress": False}
+    core.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=VOCABULARY, **options))
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<|im_end|>", chat_template=CHATML)
+
+
+def tiny(shape, seed=0, **changes):
+    """Weights large enough that attention matters, and biases and norms that are not zero and one."""
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": VOCABULARY}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+    tokens = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
+    config = AutoConfig.for_model(shape, **sizes | tokens | {"initializer_range": 0.15} | SHAPES[shape] | changes)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.1 * torch.randn_like(weight)
+    return model
+
+
+def blocks_of(hf):
+    base = hf.base_model
+    return base.h if hasattr(base, "h") else base.layers
+
+
+def plain_states(hf, ids):
+    """Every block's output for one sequence, as [position, layer, width], from one ordinary pass."""
+    outputs = []
+
+    def keep(module, args, output):
+        outputs.append((output[0] if isinstance(output, tuple) else output)[0].clone())
+
+    handles = [block.register_forward_hook(keep) for block in blocks_of(hf)]
+    try:
+        with torch.no_grad():
+            hf.base_model(input_ids=torch.tensor([list(ids)]))
+    finally:
+        for handle in handles:
+            handle.remove()
+    return torch.stack(outputs, 1).double().numpy()
+
+
+def plain_logprobs(hf, prompt, continuation):
+    """The whole distribution at each token of the continuation."""
+    with torch.no_grad():
+        logits = hf(input_ids=torch.tensor([[*prompt, *continuation]])).logits
+    return logits[0, len(prompt) - 1 : -1].double().log_softmax(-1).numpy()
+
+
+def chat_ids(tokenizer, messages, **options):
+    turns = [{"role": m["role"], "content": m["content"]} for m in messages]
+    text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **options)
+    return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def step_prefixes(messages):
+    """The messages before each step."""
+    return [
+        messages[:i]
+        for i, m in enumerate(messages)
+        if m["role"] == "assistant" and not {"plan", "setup"} & set(m.get("tags", []))
+    ]
+
+
+def stripped(messages):
+    return [m for m in messages if not {"plan", "guard"} & set(m.get("tags", []))]
+
+
+def plain_distances(hf, a, b, to_ids):
+    """1 − cos for each step and layer, with one pass for each step and condition."""
+    from scipy.spatial.distance import cosine
+
+    distances = []
+    for first, second in zip(step_prefixes(a), step_prefixes(b), strict=True):
+        x, y = (plain_states(hf, to_ids(messages))[-1] for messages in (first, second))
+        distances.append([cosine(u, v) for u, v in zip(x, y, strict=True)])
+    return np.array(distances)
+
+
+def grid(signal, episode, condition):
+    rows = signal[(signal["episode"] == episode) & (signal["condition"] == condition)]
+    return rows.pivot(index="step", columns="layer", values="distance").to_numpy()
+
+
+def assert_distances(ours, theirs):
+    assert np.max(theirs) > 1e-4, "the reference shows no effect, so the comparison would prove nothing"
+    np.testing.assert_allclose(ours, theirs, atol=1e-6, rtol=1e-3)
+
+
+def assert_same_tables(a, b, exact=False):
+    """Two folders hold the same tables, to rounding unless `exact`."""
+    for name in ("signal.csv", "decay.csv", "episodes.csv"):
+        pd.testing.assert_frame_equal(
+            pd.read_csv(a / name),
+            pd.read_csv(b / name),
+            check_exact=exact,
+            **({} if exact else {"rtol": 1e-3, "atol": 1e-6}),
+        )
+
+
+def turn(role, content, *tags):
+    return {"role": role, "content": content, "tags": list(tags)}
+
+
+def short_episode(name="a", plan="Open the drawer, take the mug, then wash it at the sink.", resume=True):
+    return {
+        "id": name,
+        "messages": [
+            turn("system", "You do chores."),
+            turn("user", f"Task: wash the mug ({name})."),
+            turn("assistant", "look"),
+            turn("user", "You see a drawer."),
+            turn("user", "What is your plan?", "guard"),
+            turn("assistant", plan, "plan"),
+            *[turn("user", "Continue.", "guard")] * resume,
+            turn("assistant", "open drawer"),
+            turn("user", "You see a mug."),
+            turn("assistant", "take mug"),
+            turn("user", "You hold the mug."),
+            turn("assistant", "go to sink"),
+        ],
+    }

@@ -1,0 +1,102 @@
+import ast
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+from helpers import ROOT, short_episode, turn
+
+import planlens as pl
+from planlens.cli import main
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["planlens", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def log(tmp_path):
+    planless = {"id": "none", "messages": [turn("user", "x"), turn("assistant", "y")]}
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, [short_episode("a", "A plan."), planless])))
+    return tmp_path / "log.jsonl"
+
+
+def test_inspect(cli, log):
+    code, out, _ = cli("inspect", log, "--json")
+    found = [(line["id"], line["format"], line["steps"], line["plan"]) for line in json.loads(out)]
+    assert (code, found) == (0, [("a", "planlens", 4, "A plan."), ("none", "planlens", 1, None)])
+    assert "2 episodes, of which 1 can be replayed" in cli("inspect", log)[1]
+
+
+def test_import_and_inspect_load_no_heavy_library(log):
+    code = "import sys, atexit; from planlens.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
+    out = subprocess.run(
+        [sys.executable, "-c", code, "inspect", log], capture_output=True, text=True, check=True
+    ).stdout
+    assert "planlens.cli" in out.split() and not {"torch", "nnsight", "pandas", "transformers"} & set(out.split())
+
+
+def test_replay(cli, log, folder, tmp_path):
+    options = ["--conditions", "strip,random", "--layers", "0,2", "--guard-after", 2]
+    code, out, err = cli("replay", log, "--model", folder, "--out", tmp_path / "out", *options)
+    table = pd.read_csv(tmp_path / "out" / "signal.csv")
+    assert code == 0 and "1 left out" in out and "note: left out episode none" in err
+    assert (set(table["offset"]), set(table["layer"])) == ({-2, -1, 1, 2}, {0, 2})
+    assert (tmp_path / "out" / "report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.jsonl"], "absent.jsonl: no such file"),
+        (["--conditions", "nope"], "unknown condition"),
+        (["--layers", "-1"], "no negative numbers"),
+        (["--plan", "tag:nope"], "no plan found"),
+        (["--model", "/no/such/model"], "cannot load the model"),
+        (["--template", "absent.jinja"], "absent.jinja: no such file"),
+        (["--read", "first"], "use last, reply"),
+        (["--limit", "0"], "--limit"),
+    ],
+)
+def test_a_mistake_exits_2_and_writes_nothing(cli, folder, tmp_path, arguments, message):
+    code, _, err = cli("replay", "--model", folder, "--out", tmp_path / "out", *arguments)
+    assert code == 2 and message in err and not (tmp_path / "out").exists()
+
+
+def test_a_killed_run_resumes(cli, folder, model, tmp_path):
+    episodes = pl.example_episodes(40)
+    pl.write_episodes(episodes, tmp_path / "log.jsonl")
+    arguments = ["replay", tmp_path / "log.jsonl", "--model", folder, "--out", tmp_path, "--conditions", "strip"]
+    with subprocess.Popen([sys.executable, "-m", "planlens", *map(str, arguments), "--chunk", "4"]) as process:
+        while process.poll() is None and len(list(tmp_path.glob("states/*.safetensors"))) < 2:
+            time.sleep(0.01)
+        process.kill()
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("states/*.safetensors")}
+    assert process.returncode == -signal.SIGKILL and 2 <= len(before) < 40
+    assert cli(*arguments)[0] == 0
+    assert {path: path.stat().st_mtime_ns for path in before} == before
+    expected = pl.replay(model, episodes, conditions=["strip"]).signal
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "signal.csv"), expected, rtol=1e-3, atol=1e-6)
+
+
+def test_every_public_name_imports_and_editors_see_the_same_list():
+    tree = ast.parse((ROOT / "planlens/__init__.py").read_text())
+    guarded = next(node for node in tree.body if isinstance(node, ast.If))
+    assert sorted(alias.name for node in guarded.body for alias in node.names) == pl.__all__
+    assert all(getattr(pl, name).__doc__ for name in pl.__all__)
+
+
+def test_only_the_back_ends_import_transformer_lens_or_nnsight():
+    pattern = re.compile(r"^\s*(from|import) (transformer_lens|nnsight)", re.MULTILINE)
+    assert {p.parent.name for p in (ROOT / "planlens").rglob("*.py") if pattern.search(p.read_text())} == {"models"}
