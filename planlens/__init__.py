@@ -22,6 +22,11 @@ _HOMES = {
     "runs.estimate": ["dry_run"],
     "runs.merge": ["merge_runs"],
     "runs.run": ["Run", "load_run"],
+    "probes.probe": ["Probe", "load_probe"],
+    "probes.fit": ["fit_probe"],
+    "probes.evaluate": ["evaluate_probe"],
+    "probes.transfer": ["map_probe", "transfer_probe"],
+    "report.probe_plots": ["plot_probe_sweep", "plot_reliability"],
     "report.page": ["Report"],
     "report.plots": ["plot_decay", "plot_heatmap", "plot_layers"],
 }
@@ -38,8 +43,13 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.models.load import load_model
     from planlens.pairing import decay, decay_factor, layer_sweep, paired_diff
     from planlens.primitives import capture, generate, logprobs
+    from planlens.probes.evaluate import evaluate_probe
+    from planlens.probes.fit import fit_probe
+    from planlens.probes.probe import Probe, load_probe
+    from planlens.probes.transfer import map_probe, transfer_probe
     from planlens.report.page import Report
     from planlens.report.plots import plot_decay, plot_heatmap, plot_layers
+    from planlens.report.probe_plots import plot_probe_sweep, plot_reliability
     from planlens.runs.estimate import dry_run
     from planlens.runs.merge import merge_runs
     from planlens.runs.replay import replay

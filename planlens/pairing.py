@@ -37,6 +37,16 @@ def paired_diff(a: Activations, b: Activations, on: By = None) -> PairedDiff:
         if key in a.provenance and key in b.provenance and a.provenance[key] != b.provenance[key]:
             warn(f"these states differ in their {key}, and the distances include that difference")
             break
+    ours, theirs = match_rows(a, b, on)
+    x, y, rows = a.values[ours], b.values[theirs], a.rows.iloc[ours]
+    if "condition" in rows and "condition" in b.rows:
+        rows = rows.assign(condition=b.rows["condition"].to_numpy()[theirs])
+    table = by_layer(rows, a.layers, cosine_distance(x, y))
+    return PairedDiff(table, Activations(x - y, rows, a.layers, a.site, a.provenance))
+
+
+def match_rows(a: Activations, b: Activations, on: By, quiet: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the rows that pair up, on each side."""
     shared = {*a.rows} & {*b.rows}
     keys = _names(on) or next((k for k in (["episode", "step"], ["row"]) if {*k} <= shared), [])
     if not keys:
@@ -48,13 +58,9 @@ def paired_diff(a: Activations, b: Activations, on: By = None) -> PairedDiff:
     found = partners >= 0
     if not found.any():
         raise PlanlensError(f"no rows have the same {' and '.join(keys)} on both sides: check on=")
-    if alone := len(a) + len(b) - 2 * int(found.sum()):
+    if (alone := len(a) + len(b) - 2 * int(found.sum())) and not quiet:
         warn(f"{alone} rows have no partner on the other side and were left out")
-    x, y, rows = a.values[found], b.values[partners[found]], a.rows[found]
-    if "condition" in shared and "condition" not in keys:
-        rows = rows.assign(condition=b.rows["condition"].to_numpy()[partners[found]])
-    table = by_layer(rows, a.layers, cosine_distance(x, y))
-    return PairedDiff(table, Activations(x - y, rows, a.layers, a.site, a.provenance))
+    return np.flatnonzero(found), partners[found]
 
 
 def cosine_distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ def replay(
     model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     out: Annotated[Path, Option(help="The folder to write to. A stopped run resumes from it.")] = Path("planlens-run"),
     conditions: Annotated[
-        str, Option(help="Any of strip, filler, shuffle, swap, random.")
+        str, Option(help="Also random, strict_strip, no_reasoning, redact and no_restatement.")
     ] = "strip,filler,shuffle,swap",
     layers: Annotated[str, Option(help="Such as 5,15; also embed, final_norm, paper.")] = "all",
     limit: Annotated[int | None, Option(min=1, help="Run only the first episodes.")] = None,

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from planlens.conditions import controls
+from planlens.conditions import controls, reasoning
 from planlens.conditions.context import Context
 from planlens.episodes.episode import Episode
 from planlens.errors import PlanlensError
@@ -19,7 +19,13 @@ BUILT_IN: dict[str, Condition] = {
     "shuffle": controls.shuffle,
     "swap": controls.swap,
     "random": controls.random_tokens,
+    "strict_strip": reasoning.strict_strip,
+    "no_reasoning": reasoning.no_reasoning,
+    "redact": reasoning.redact,
+    "no_restatement": reasoning.no_restatement,
 }
+# For a condition that removes more than the plan, the one that removes the same and keeps the plan.
+CONTROL_OF = {"strict_strip": "no_reasoning", "redact": "no_restatement"}
 
 
 def resolve_conditions(conditions: Any) -> dict[str, Condition]:

@@ -105,10 +105,9 @@ class Message:
         return {"role": self.role, "content": self.content} | {k: v for k, v in optional.items() if v}
 
     def ranges(self, tag: str) -> list[tuple[int, int]]:
-        """The characters that carry `tag`: the whole content, or its spans."""
-        if tag in self.tags:
-            return [(0, len(self.content))]
-        return [(span.start, span.end) for span in self.spans if span.tag == tag]
+        """The characters that carry `tag`: its spans, or else the whole content of a message so tagged."""
+        spans = [(span.start, span.end) for span in self.spans if span.tag == tag]
+        return spans or [(0, len(self.content))] * (tag in self.tags)
 
     def splice(self, start: int, end: int, text: str) -> Message:
         """Replace characters `start` to `end` by `text`. Spans follow their text; emptied ones go."""
@@ -247,8 +246,8 @@ class Episode:
                 removed_calls.update(call["id"] for call in message.tool_calls)
                 continue
             ranges = message.ranges(PLAN)
-            while remaining := message.ranges(PLAN):
-                message = message.cut(*remaining[-1])
+            for _ in ranges:
+                message = message.cut(*message.ranges(PLAN)[-1])
             if message.content or not ranges or index in steps:
                 kept.append(message)
         return self.with_messages(kept)

@@ -16,7 +16,7 @@ from planlens.episodes.readers.chat import FORMAT_VERSION, is_message
 from planlens.errors import PlanlensError, warn
 from planlens.files import write_atomically
 
-_FORMATS = 'planlens reads records with "messages" (our format) or "conversations" (ShareGPT)'
+_FORMATS = 'planlens reads records with "messages" (our format) or "conversations" (ShareGPT), and ReAct text'
 
 
 class Episodes(list[Episode]):
@@ -36,7 +36,7 @@ def read_episodes(source: Any) -> list[Episode]:
     already_reported = len(unreadable)
     for place, default_id, record in _records(source):
         try:
-            found.append(_episode(record, default_id))
+            found += _episodes(record, default_id)
         except PlanlensError as error:
             named = isinstance(record, Mapping) and record.get("id") not in (None, "")
             unreadable.append((str(record["id"]) if named else default_id, f"{place}: {error}"))
@@ -74,7 +74,11 @@ def _records(source: Any) -> Iterator[tuple[str, str, Any]]:
 
 
 def _file_records(path: Path) -> Iterator[tuple[str, str, Any]]:
-    records = list(json_records(read_text(path), path))
+    text = read_text(path)
+    if text.strip() and text.lstrip()[0] not in "{[":
+        yield str(path), path.stem, text
+        return
+    records = list(json_records(text, path))
     if _is_one_conversation([record for _, record in records]):
         records = [(1, [record for _, record in records])]
     count = 0
@@ -87,16 +91,17 @@ def _file_records(path: Path) -> Iterator[tuple[str, str, Any]]:
         raise PlanlensError(f"{path} holds no episodes: {_FORMATS}")
 
 
-def _episode(record: Any, default_id: str) -> Episode:
+def _episodes(record: Any, default_id: str) -> list[Episode]:
     if isinstance(record, Episode):
-        return record  # as it is: one whose plan was taken out must not be given another
-    episode = next(filter(None, (reader(record, default_id) for reader in READERS)), None)
-    if episode is None:
-        seen = f"keys {', '.join(map(str, list(record)[:8]))}" if isinstance(record, Mapping) else "no keys"
+        return [record]  # as it is: one whose plan was taken out must not be given another
+    episodes = next(filter(None, (reader(record, default_id) for reader in READERS)), None)
+    if episodes is None:
+        seen = f"keys {', '.join(map(str, list(record)[:8]))}" if isinstance(record, Mapping) else repr(record)[:40]
         raise PlanlensError(f"unknown format ({seen}): {_FORMATS}")
-    with contextlib.suppress(PlanlensError):  # an episode needs no plan until it is replayed
-        episode = mark_plan(episode)
-    return episode
+    for index, episode in enumerate(episodes):
+        with contextlib.suppress(PlanlensError):  # an episode needs no plan until it is replayed
+            episodes[index] = mark_plan(episode)
+    return episodes
 
 
 def _with_unique_ids(episodes: list[Episode]) -> list[Episode]:

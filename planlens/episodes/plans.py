@@ -11,11 +11,11 @@ PlanChoice = str | int | re.Pattern[str] | None
 GUARD_REQUEST = "Before you go on, write out your whole plan for this task, with its steps in order."
 GUARD_RESUME = "Continue."
 
-_ACTION = r"(?:^[ \t>*]*(?i:action|final answer)|(?<=\s)(?:ACTION|Action))(?: \d+)?\**:|^> "
+ACTION = r"(?:^[ \t>*]*(?i:action|(?:final )?answer)|(?<=\s)(?:ACTION|Action))(?: \d+)?\**:|^> "
 _THOUGHTS = [
     re.compile(r"<(?:think|thinking|plan)>\s*(\S.*?)\s*</(?:think|thinking|plan)>", re.DOTALL),
     re.compile(
-        rf"^[ \t>*]*(?i:thought|think|plan)(?: \d+)?\**:\**\s*+(?!{_ACTION})(\S.*?)\s*(?={_ACTION}|\Z)",
+        rf"^[ \t>*]*(?i:thought|think|plan)(?: \d+)?\**:\**\s*+(?!{ACTION})(\S.*?)\s*(?={ACTION}|\Z)",
         re.DOTALL | re.MULTILINE,
     ),
 ]
@@ -129,7 +129,8 @@ def _mark(episode: Episode, index: int, message: Message, span: tuple[int, int],
     if message.tool_calls or message.cut(*span).content.strip():
         messages[index] = replace(message, spans=(*message.spans, Span(PLAN, *span)))
     else:
-        messages[index] = replace(message, tags=(*message.tags, PLAN))
+        inner = () if span == (0, len(message.content)) else (Span(PLAN, *span),)  # the text without its label
+        messages[index] = replace(message, tags=(*message.tags, PLAN), spans=(*message.spans, *inner))
         for answer in messages[index + 1 : index + 2]:
             if answer.role == "user" and _ACKNOWLEDGEMENT.fullmatch(answer.content.strip()):
                 messages[index + 1] = replace(answer, tags=(*answer.tags, GUARD))

@@ -6,10 +6,12 @@ from typing import Any
 
 import pandas as pd
 
+from planlens.conditions import CONTROL_OF
 from planlens.errors import PlanlensError
 from planlens.layers import describe_layers
 from planlens.pairing import decay, decay_factor, layer_sweep
-from planlens.report.page import Report, number, with_interval
+from planlens.report.numbers import number, with_interval
+from planlens.report.page import Report
 from planlens.report.plots import panels, plot_decay, plot_heatmap, plot_layers
 
 _EMPTY_EXCHANGE = "filler vs strip"
@@ -19,8 +21,9 @@ _MOST_OFFSETS = 12
 
 def write_decay_report(run: Any, out: Path) -> None:
     signal = run.signal
-    with contextlib.suppress(PlanlensError):  # the run may lack either condition
-        signal = pd.concat([signal, run.compare("filler", "strip")], ignore_index=True)
+    for pair in [("filler", "strip"), *((control, name) for name, control in CONTROL_OF.items())]:
+        with contextlib.suppress(PlanlensError):  # the run may lack either condition
+            signal = pd.concat([signal, run.compare(*pair)], ignore_index=True)
     curve, factors, provenance = decay(signal), decay_factor(signal), run.provenance
     first = int(curve.loc[curve["offset"] >= 1, "offset"].min())
     last = _last_offset_shown(curve)
@@ -52,7 +55,7 @@ def write_decay_report(run: Any, out: Path) -> None:
         "decay",
         linear,
         f"Distance from the unchanged episode, mean of {layers}, on a linear and a log scale. {_INTERVALS} "
-        "Before the plan the prompts are the same, so the distance is zero by construction. "
+        "Where the prompts before the plan are the same, the distance is zero by construction. "
         "decay.csv has every offset.",
     )
     report.table(_wide(curve, factors), f"Means at some offsets, and the decay factor (+1 over +2). {_INTERVALS}")
@@ -161,8 +164,15 @@ def _limits(run: Any) -> list[str]:
             "At +1 the stripped prompt can end in a different message from the unchanged one, and from +2 both "
             "end in the same. Part of strip's decay factor measures that, and swap's does not."
         )
+    for name, control in CONTROL_OF.items():
+        if name in run.conditions:
+            cure = f"See “{control} vs {name}”" if control in run.conditions else f"Add the condition {control}"
+            limits.append(
+                f"{name} deletes other text along with the plan, and that alone moves the state. {cure}, which "
+                "removes that text from both runs. If it changes no token, there was none to remove."
+            )
     if tasks < 20:
-        limits.append(f"With so few tasks ({tasks}), intervals are too narrow or missing.")
+        limits.append(f"With so few tasks ({tasks}), intervals are rough.")
     return limits
 
 

@@ -14,6 +14,7 @@ import matplotlib
 import pandas as pd
 
 from planlens.files import write_atomically, write_json
+from planlens.report.numbers import number
 
 
 class Report:
@@ -60,17 +61,6 @@ class Report:
         write_atomically(Path(out, "report.html"), page.encode(errors="replace"))
         if summary is not None:
             write_json(Path(out, "summary.json"), _without_nan(summary))
-
-
-def number(value: Any) -> str:
-    """Three significant digits for a fraction, and anything else as it is."""
-    if isinstance(value, float):
-        return "–" if math.isnan(value) else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return "–" if value is None else str(value)
-
-
-def with_interval(value: float, low: float, high: float) -> str:
-    return number(value) + ("" if math.isnan(low) else f" ({number(low)} to {number(high)})")
 
 
 def _without_nan(value: Any) -> Any:

@@ -1,9 +1,9 @@
-"""One reader for each format. A reader takes one JSON record, and gives an episode or None."""
+"""One reader for each format. A reader gives the episodes in one record: none, if the format is not its own."""
 
 from collections.abc import Callable
 from typing import Any
 
 from planlens.episodes.episode import Episode
-from planlens.episodes.readers import chat, sharegpt
+from planlens.episodes.readers import chat, react, sharegpt
 
-READERS: list[Callable[[Any, str], Episode | None]] = [sharegpt.read, chat.read]
+READERS: list[Callable[[Any, str], list[Episode]]] = [sharegpt.read, chat.read, react.read]

@@ -1,6 +1,7 @@
 """Our own format, and plain lists of chat messages."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from planlens.episodes.episode import Episode, Message
@@ -10,14 +11,14 @@ FORMAT_VERSION = 1
 _STRUCTURE = {"id", "messages", "conversations", "system", "meta", "tools", "plan_source", "planlens_format"}
 
 
-def read(record: Any, default_id: str) -> Episode | None:
+def read(record: Any, default_id: str) -> list[Episode]:
     if isinstance(record, list | tuple) and record and is_message(record[0]):
-        return Episode(default_id, tuple(record), format="messages")
+        return [Episode(default_id, tuple(record), format="messages")]
     if not isinstance(record, Mapping) or "messages" not in record:
-        return None
+        return []
     if record.get("planlens_format", FORMAT_VERSION) != FORMAT_VERSION:
         raise PlanlensError(f"it is in episode format {record['planlens_format']}: upgrade planlens to read it")
-    return build(record, record["messages"], default_id, "planlens")
+    return [build(record, record["messages"], default_id, "planlens")]
 
 
 def is_message(value: Any) -> bool:
@@ -30,7 +31,7 @@ def build(record: Mapping[str, Any], messages: Any, default_id: str, format: str
     if system and isinstance(messages, list):
         messages = [{"role": "system", "content": system}, *messages]
     others = {key: value for key, value in record.items() if key not in _STRUCTURE}
-    return Episode(
+    episode = Episode(
         id=default_id if record.get("id") in (None, "") else record["id"],
         messages=messages,
         meta=others | (dict(meta) if isinstance(meta, Mapping) else {"meta": meta}),
@@ -38,3 +39,11 @@ def build(record: Mapping[str, Any], messages: Any, default_id: str, format: str
         format=format,
         plan_source=str(record["plan_source"]) if record.get("plan_source") else None,
     )
+    # Other tools' "task" often names a whole benchmark, and must not make every episode one task.
+    if (
+        "task" in others
+        and episode.meta["task"] is others["task"]
+        and not any(str(others["task"]) in m.content for m in episode.messages)
+    ):
+        return replace(episode, meta={"task_name" if key == "task" else key: v for key, v in episode.meta.items()})
+    return episode

@@ -13,11 +13,11 @@ from planlens.errors import PlanlensError
 _CANNED = re.compile(r"(ok|okay|understood|got it)([.!,]\s*I('ll| will) follow\b[^\n]*|[.!]?)", re.IGNORECASE)
 
 
-def read(record: Any, default_id: str) -> Episode | None:
+def read(record: Any, default_id: str) -> list[Episode]:
     if isinstance(record, list) and record and isinstance(record[0], Mapping) and "from" in record[0]:
         record = {"conversations": record}
     if not isinstance(record, Mapping) or "conversations" not in record:
-        return None
+        return []
     turns = record["conversations"]
     if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
         raise PlanlensError('"conversations" must be a list of {"from": …, "value": …} objects')
@@ -37,4 +37,4 @@ def read(record: Any, default_id: str) -> Episode | None:
         shown = bool(trained) and index < trained[0] and turns[index - shift].get("loss") is False
         if shown or (step == 0 and _CANNED.fullmatch(messages[index].content.strip())):
             messages[index] = replace(messages[index], tags=(*messages[index].tags, SETUP))
-    return episode.with_messages(messages)
+    return [episode.with_messages(messages)]

@@ -1,0 +1,103 @@
+"""Conditions for reasoning models, whose earlier turns restate the plan."""
+
+import re
+from dataclasses import replace
+
+from planlens.conditions.context import Context
+from planlens.episodes.episode import PLAN, Episode, Message
+from planlens.episodes.plans import ACTION, find_thought
+
+_ACTS = re.compile(rf"<(?:tool_call|answer)>|```|(?!^> *(?i:think))(?:{ACTION})", re.MULTILINE)
+_THINK_TAG = re.compile(r"</?think>")
+_SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s|\Z)|[。！？]|$)", re.MULTILINE)
+_COMMON = frozenset(
+    "a after all also an and are as at be by can could do first for from have i if in into is it its let ll m me "  # noqa: SIM905
+    "my need next now of on or s should so that the them then there this to we will with would".split()
+)
+# A sentence restates the plan if it shares this many content words with it, and this much of its own.
+_SHARED_WORDS, _SHARED_PART = 3, 0.6
+
+
+def no_reasoning(episode: Episode, context: Context) -> Episode:
+    """The control of `strict_strip`: the same reasoning goes, and the plan stays."""
+    return episode.with_messages(_without_reasoning(m) if _is_agents(m) else m for m in episode.messages)
+
+
+def strict_strip(episode: Episode, context: Context) -> Episode:
+    return no_reasoning(episode, context).without_plan()
+
+
+def no_restatement(episode: Episode, context: Context) -> Episode:
+    """The control of `redact`: the same reasoning and restatements go, and the plan stays."""
+    words, removed, messages = _content_words(episode.plan or ""), 0, []
+    for message in no_reasoning(episode, context).messages:
+        for start, end in reversed(_restatements(message, words) if _is_agents(message) else []):
+            message, removed = message.cut(start, end), removed + 1
+        messages.append(message)
+    context.record["sentences"] = removed
+    return episode.with_messages(messages)
+
+
+def redact(episode: Episode, context: Context) -> Episode:
+    return no_restatement(episode, context).without_plan()
+
+
+def _is_agents(message: Message) -> bool:
+    """Instructions may quote the tags, and a plan's own turn stays or goes whole."""
+    return message.role == "assistant" and PLAN not in message.tags
+
+
+def _without_reasoning(message: Message) -> Message:
+    message = replace(message, reasoning="")
+    for start, inner_start, inner_end, end in reversed(_think_blocks(message.content)):
+        plan = [(a, b) for a, b in message.ranges(PLAN) if a < end and b > start]
+        if not plan:
+            message = message.cut(start, end)
+            continue
+        # The plan is in this block, so only the reasoning around it goes.
+        for a, b in [(plan[-1][1], inner_end), (inner_start, plan[0][0])]:
+            if message.content[a:b].strip():
+                message = message.splice(a, b, "")
+    return message
+
+
+def _think_blocks(text: str) -> list[tuple[int, int, int, int]]:
+    """Each block's start, the start and end of what is between its tags, and its end.
+
+    With no opening tag a block starts with the turn. With no closing tag it ends at the action.
+    """
+    blocks: list[tuple[int, int, int, int]] = []
+    opening = None
+    for tag in _THINK_TAG.finditer(text):
+        if tag[0] == "<think>":
+            opening = opening or tag
+        elif opening or not blocks:
+            blocks.append((*(opening.span() if opening else (0, 0)), *tag.span()))
+            opening = None
+    if opening:
+        action = _ACTS.search(text, opening.end())
+        end = action.start() if action else len(text)
+        blocks.append((*opening.span(), end, end))
+    return blocks
+
+
+def _restatements(message: Message, plan: set[str]) -> list[tuple[int, int]]:
+    """Sentences before the action only. Where nothing marks the action, it is the last line."""
+    text, thought = message.content, find_thought(message.content)
+    marks = [start for start, _ in message.ranges("action")] + [m.start() for m in _ACTS.finditer(text)]
+    stop = min(marks) if marks else len(text) if message.tool_calls or thought else text.rstrip().rfind("\n") + 1
+    found = []
+    for sentence in _SENTENCE.finditer(text, 0, stop):
+        start, end = sentence.span()
+        if thought and start < thought[0] < end:
+            start = thought[0]  # past its label
+        words = _content_words(text[start:end])
+        shared = len(words & plan)
+        is_plan = any(a < end and b > start for a, b in message.ranges(PLAN))
+        if shared >= _SHARED_WORDS and shared >= _SHARED_PART * len(words) and not is_plan:
+            found.append((start, end))
+    return found
+
+
+def _content_words(text: str) -> set[str]:
+    return {word.removesuffix("s") for word in re.findall(r"[^\W\d_]+", text.lower()) if word not in _COMMON}

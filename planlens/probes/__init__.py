@@ -1,0 +1,1 @@
+"""Linear probes: fitting, honest evaluation, and transfer. Nothing here needs a model."""

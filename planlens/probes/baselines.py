@@ -1,0 +1,99 @@
+"""What can be predicted with no hidden state. Each baseline is `predict(train, test)` over rows."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
+from sklearn.linear_model import Ridge, RidgeCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import SplineTransformer
+
+from planlens.probes.dataset import Dataset, step_column
+
+Baseline = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+CLOCK = "step_only"
+# What each baseline needs among the rows' labels.
+NEEDS = {CLOCK: "offset or step", "length_only": "tokens", "bag_of_words": "text"}
+
+
+def baselines(data: Dataset) -> dict[str, Baseline]:
+    made = {CLOCK: clock(data), "length_only": _length(data), "bag_of_words": _words(data)}
+    return {name: baseline for name, baseline in made.items() if baseline is not None}
+
+
+def clock(data: Dataset) -> Baseline | None:
+    """The training rows' mean label at each step, or at the nearest step that they have."""
+    name = step_column(data.rows)
+    if name is None:
+        return None
+    steps = data.rows[name].to_numpy(float)
+
+    def predict(train: np.ndarray, test: np.ndarray) -> np.ndarray:
+        means = pd.Series(data.labels[train]).groupby(steps[train]).mean()
+        return means.to_numpy()[means.index.get_indexer(steps[test], method="nearest")]
+
+    return predict
+
+
+def held_fixed(rows: pd.DataFrame) -> list[str]:
+    """The columns beside the step that `controls` holds fixed."""
+    return [name for name in ("task_type", "plan_tokens") if name in rows and rows[name].notna().all()]
+
+
+def controls(data: Dataset) -> Baseline | None:
+    """The clock, and what the task type and the plan's length add to it, overall and at each step."""
+    by_step, names = clock(data), held_fixed(data.rows)
+    if by_step is None or not names:
+        return None
+    steps = data.rows[step_column(data.rows)].rank(method="dense").clip(upper=12)
+    at_step = np.c_[np.ones(len(steps)), pd.get_dummies(steps).to_numpy(float)]
+
+    def predict(train: np.ndarray, test: np.ndarray) -> np.ndarray:
+        parts = [pd.get_dummies(data.rows["task_type"]).to_numpy(float)] if "task_type" in names else []
+        if "plan_tokens" in names:
+            length = data.rows["plan_tokens"].to_numpy(float)
+            parts.append(((length - length[train].mean()) / (length[train].std() or 1))[:, None])
+        x = (np.hstack(parts)[:, :, None] * at_step[:, None]).reshape(len(steps), -1)
+        model = RidgeCV(np.logspace(-2, 4, 7)).fit(x[train], data.labels[train] - by_step(train, train))
+        return by_step(train, test) + model.predict(x[test])
+
+    return predict
+
+
+def _length(data: Dataset) -> Baseline | None:
+    """A smooth curve in the prompt's length."""
+    if "tokens" not in data.rows or data.rows["tokens"].isna().any():
+        return None
+    tokens = np.log1p(data.rows[["tokens"]].to_numpy(float))
+
+    def predict(train: np.ndarray, test: np.ndarray) -> np.ndarray:
+        if np.ptp(tokens[train]) == 0:
+            return np.full(len(test), data.labels[train].mean())
+        model = make_pipeline(SplineTransformer(n_knots=8), Ridge(0.1))
+        return model.fit(tokens[train], data.labels[train]).predict(tokens[test])
+
+    return predict
+
+
+def _words(data: Dataset) -> Baseline | None:
+    """Ridge on TF-IDF of the text that is new at this step, and of all the episode's text so far."""
+    rows = data.activations.rows
+    if "text" not in rows or not rows["text"].fillna("").astype(str).str.contains(r"\w").any():
+        return None
+    bags = [CountVectorizer(token_pattern=r"\w+").fit_transform(rows["text"].fillna("").astype(str))]
+    if "episode" in rows and "step" in rows:
+        places = rows[["episode", "step"]].reset_index()
+        pairs = places.merge(places, on="episode").query("step_y <= step_x")
+        earlier = sparse.csr_matrix((np.ones(len(pairs)), (pairs["index_x"], pairs["index_y"])), (len(rows),) * 2)
+        bags.append(earlier @ bags[0])
+    bags = [bag[data.kept] for bag in bags]
+
+    def predict(train: np.ndarray, test: np.ndarray) -> np.ndarray:
+        known = [bag[:, np.union1d(bag[train].indices, [0])] for bag in bags]  # the training rows' vocabulary
+        x = sparse.hstack([TfidfTransformer(sublinear_tf=True).fit(bag[train]).transform(bag) for bag in known]).tocsr()
+        return Ridge().fit(x[train], data.labels[train]).predict(x[test])
+
+    return predict

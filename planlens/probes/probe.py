@@ -1,0 +1,107 @@
+"""A fitted probe, and its file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from planlens.activations.cache import Activations, as_array
+from planlens.activations.store import read_arrays, write_arrays
+from planlens.errors import PlanlensError, warn
+from planlens.layers import Layer
+from planlens.probes.thresholds import Calibration
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Probe:
+    """`value = state @ weights + bias` at one layer. A row is active where its label is above `tau`.
+
+    `provenance` is that of the states that it was fitted on, and `training` says how it was fitted.
+    """
+
+    kind: str
+    layer: Layer
+    site: str
+    weights: np.ndarray
+    bias: float
+    tau: float
+    provenance: dict[str, Any]
+    training: dict[str, Any]
+    _calibration: Calibration
+
+    def __repr__(self) -> str:
+        model = self.provenance.get("model", "your own states")
+        place = f"{self.site} at layer {self.layer}, width {len(self.weights)}"
+        return f"Probe({self.kind}, {model}, {place}, τ = {self.tau:.3g})"
+
+    @property
+    def direction(self) -> np.ndarray:
+        """The weights as a unit vector."""
+        return self.weights / np.linalg.norm(self.weights)
+
+    def predict(self, states: Any) -> np.ndarray:
+        """The value for each row of `Activations` or of an array. For ridge it is in the labels' units."""
+        if isinstance(states, Activations):
+            states = states.at(self._layer_in(states))
+        array = as_array(states)
+        array = array.reshape(len(array) if array.ndim > 1 else 1, -1)
+        if array.shape[1] != len(self.weights):
+            raise PlanlensError(
+                f"the probe has width {len(self.weights)} and these states {array.shape[1]}: to use it on another "
+                "model, fit a linear map on paired states with map_probe"
+            )
+        if not np.isfinite(array).all():
+            raise PlanlensError("these states hold NaN or infinity: capture them again in float32")
+        return array @ self.weights + self.bias
+
+    def probability(self, states: Any, *, isotonic: bool = False) -> np.ndarray:
+        """The chance that each row is active, recalibrated on the training data if `isotonic`."""
+        return self._calibration.probability(self.predict(states), isotonic)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, which `load_probe` opens."""
+        header = {key: value for key, value in vars(self).items() if key not in ("weights", "_calibration")}
+        header |= {"slope": self._calibration.slope, "intercept": self._calibration.intercept}
+        write_arrays(
+            Path(path), "probe", {"weights": self.weights, "curve": self._calibration.curve}, {"probe": header}
+        )
+
+    def _layer_in(self, states: Activations) -> Layer:
+        if not same_model(self.provenance, states.provenance):
+            warn(
+                f"this probe was fitted on {self.provenance['model']}, and these states are from another model "
+                f"({states.provenance['model']}): transfer_probe measures whether it holds there"
+            )
+        ours, theirs = ((site, x.provenance.get("read")) for site, x in ((self.site, self), (states.site, states)))
+        if ours[0] != theirs[0] or (ours[1] and theirs[1] and ours[1] != theirs[1]):
+            warn(f"this probe was fitted on the site and reading {ours}, and these states are of {theirs}")
+        if self.layer in states.layers:
+            return self.layer
+        if len(states.layers) > 1:
+            raise PlanlensError(
+                f"the probe reads layer {self.layer}, which these states lack: capture it, or select one"
+            )
+        warn(
+            f"this probe was fitted on layer {self.layer}, and these states are from another layer ({states.layers[0]})"
+        )
+        return states.layers[0]
+
+
+def load_probe(path: str | os.PathLike[str]) -> Probe:
+    """Open what `Probe.save` wrote."""
+    arrays, header = read_arrays(Path(path), "probe")
+    fields = header["probe"]
+    calibration = Calibration(fields.pop("slope"), fields.pop("intercept"), arrays["curve"])
+    return Probe(weights=arrays["weights"], _calibration=calibration, **fields)
+
+
+def same_model(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    """False only where both are known. Weights tell, unless one side is remote or in another precision."""
+    if "model" not in a or "model" not in b:
+        return True
+    if a.get("weights") and b.get("weights") and a.get("precision") == b.get("precision"):
+        return a["weights"] == b["weights"]
+    revisions = {a.get("revision"), b.get("revision")} - {None}
+    return a["model"] == b["model"] and len(revisions) < 2

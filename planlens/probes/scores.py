@@ -1,0 +1,108 @@
+"""Scores with intervals. Each takes row weights as [resample, row], so a bootstrap is one call."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from planlens.stats import interval, resample_counts
+
+BINS = 10
+Metric = Callable[[np.ndarray], np.ndarray]
+
+
+class Bootstrap:
+    """The same resamples of whole groups for every score, so that differences are paired."""
+
+    def __init__(self, groups: np.ndarray, seed: int, resamples: int = 1000) -> None:
+        self._groups, self._count = groups, int(groups.max()) + 1
+        self._counts = resample_counts(self._count, seed, resamples).astype(float)
+
+    def __call__(self, metric: Metric) -> tuple[float, float, float]:
+        blocks = np.array_split(self._counts, len(self._counts) * len(self._groups) // 2_000_000 + 1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            value = float(metric(np.ones((1, len(self._groups))))[0])
+            samples = np.concatenate([metric(block[:, self._groups]) for block in blocks])
+        return (value, *interval(samples, self._count)) if np.isfinite(value) else (np.nan, np.nan, np.nan)
+
+    def table(self, metrics: dict[tuple[str, str], Metric]) -> pd.DataFrame:
+        lines = [(*names, *self(metric)) for names, metric in metrics.items()]
+        return pd.DataFrame(lines, columns=["predictor", "metric", "value", "low", "high"])
+
+
+def r2(labels: np.ndarray, values: np.ndarray) -> Metric:
+    errors, centred = np.square(labels - values), labels - labels.mean()
+    return lambda w: 1 - (w @ errors) / (w @ np.square(centred) - np.square(w @ centred) / w.sum(axis=1))
+
+
+def r2_beyond(labels: np.ndarray, baseline: np.ndarray, values: np.ndarray) -> Metric:
+    """1 − SSE(values) / SSE(baseline). It does not exist where the baseline leaves only rounding."""
+    theirs = np.square(labels - baseline)
+    theirs = theirs * (theirs.mean() > 1e-12 * labels.var())
+    return lambda w: 1 - (w @ np.square(labels - values)) / (w @ theirs)
+
+
+def auroc(active: np.ndarray, scores: np.ndarray) -> Metric:
+    order = np.argsort(scores)
+    ties = np.flatnonzero(np.r_[True, np.diff(scores[order]) != 0])
+
+    def metric(w: np.ndarray) -> np.ndarray:
+        ordered = w[:, order]
+        positive, negative = (np.add.reduceat(ordered * side[order], ties, axis=1) for side in (active, ~active))
+        below = np.cumsum(negative, axis=1) - negative / 2
+        return (positive * below).sum(axis=1) / (positive.sum(axis=1) * negative.sum(axis=1))
+
+    return metric
+
+
+def correlation(a: np.ndarray, b: np.ndarray) -> Metric:
+    """Of two columns that are already centred."""
+    return lambda w: (w @ (a * b)) / np.sqrt((w @ np.square(a)) * (w @ np.square(b)))
+
+
+def mean_of(values: np.ndarray, among: np.ndarray) -> Metric:
+    return lambda w: (w @ np.where(among, values, 0.0)) / (w @ among)
+
+
+def of_probabilities(active: np.ndarray, probability: np.ndarray) -> dict[str, Metric]:
+    """A row is called active where its probability is above a half."""
+    called = probability > 0.5
+    gaps = np.eye(BINS)[bin_of(probability)] * (probability - active)[:, None]
+    return {
+        "precision": mean_of(active, called),
+        "recall": mean_of(called, active),
+        "f1": lambda w: 2 * (w @ (called & active)) / (w @ called + w @ active),
+        "brier": mean_of(np.square(probability - active), np.ones(len(active), bool)),
+        "ece": lambda w: np.abs(w @ gaps).sum(axis=1) / w.sum(axis=1),
+    }
+
+
+def of_predictor(name: str, rows: pd.DataFrame) -> dict[tuple[str, str], Metric]:
+    """Every score that one predictor's lines of a table of predictions allow."""
+    active, probability = rows["active"].to_numpy(bool), rows["probability"].to_numpy()
+    metrics = {"r2": r2(rows["label"].to_numpy(), rows["value"].to_numpy())} if rows["value"].notna().all() else {}
+    metrics |= {"auroc": auroc(active, rows["score"].to_numpy()), **of_probabilities(active, probability)}
+    return {(name, metric): function for metric, function in metrics.items()}
+
+
+def bin_of(probability: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], probability)
+
+
+def each_column(metric: Callable[..., Metric], truth: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A plain score for each pair of columns."""
+    ones = np.ones((1, len(truth)))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.array([metric(a, b)(ones)[0] for a, b in zip(truth.T, values.T, strict=True)])
+
+
+def null_range(samples: np.ndarray) -> tuple[float, float, float]:
+    """The mean and the central 95% of a score under shuffled labels."""
+    finite = samples[np.isfinite(samples)]
+    low, high = np.percentile(finite, [2.5, 97.5]) if len(finite) else (np.nan, np.nan)
+    return float(finite.mean()) if len(finite) else np.nan, float(low), float(high)
+
+
+def p_value(score: float, samples: np.ndarray) -> float:
+    finite = samples[np.isfinite(samples)]
+    return float((1 + (finite >= score).sum()) / (1 + len(finite))) if len(finite) and np.isfinite(score) else np.nan

@@ -1,0 +1,165 @@
+"""A probe on another domain or another model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from sklearn.linear_model import RidgeCV
+
+from planlens.activations.cache import Activations, column
+from planlens.errors import PlanlensError, warn
+from planlens.layers import EMBED, FINAL_NORM, Layer, pick_layers
+from planlens.pairing import match_rows
+from planlens.probes import scores
+from planlens.probes.dataset import Dataset, step_column
+from planlens.probes.evaluate import evaluate
+from planlens.probes.fit import Method, out_of_fold
+from planlens.probes.probe import Probe, same_model
+from planlens.probes.results import Transfer
+from planlens.probes.thresholds import Tau, isotonic_curve
+
+_PERMUTATIONS = 2000
+_CHANCE_PROBES = 40
+
+
+def transfer_probe(
+    probe: Probe,
+    activations: Activations,
+    labels: Any,
+    *,
+    layer: Layer | None = None,
+    tau: Tau = None,
+    folds: int = 5,
+    seed: int = 0,
+) -> Transfer:
+    """Score a probe, as it is, on other states, beside the target's own probe and baselines.
+
+    Tasks that the probe was fitted on are left out. On another model `layer` defaults to the same relative
+    depth; on one of another width, use `map_probe` first. `tau` defaults to the rule that the probe was
+    fitted with, applied to the target's labels.
+    """
+    training = probe.training
+    data = Dataset.of(activations, labels, None, folds, training["protocol"], seed)
+    seen = _seen(probe, data.rows) if training["grouped_by"] != "episode" or training["mapped_from"] else None
+    if seen is not None and seen.any():
+        if seen.all():
+            raise PlanlensError("the probe was fitted on every one of these tasks: fit it on some, and test on others")
+        warn(f"{seen.sum()} rows are of tasks that the probe was fitted on, and were left out")
+        unseen = activations.select(np.isin(np.arange(len(activations)), data.kept[~seen]))
+        data = Dataset.of(unseen, data.labels[~seen], None, folds, training["protocol"], seed)
+    layer = _target_layer(probe, activations, layer)
+    values = probe.predict(data.states(layer))
+
+    method = Method.of(data, probe.kind, training["alpha"], training["scale"], training["tau"] if tau is None else tau)
+    own = evaluate(data, method, 0, seed)
+    rows = own.predictions.query("predictor == 'probe'").drop(columns="predictor")
+    active, everything = rows["active"].to_numpy(), np.arange(len(values))
+    recalibrated = out_of_fold(
+        data, everything, lambda train, test: np.interp(values[test], *isotonic_curve(values[train], active[train]))
+    )
+    probability = probe._calibration.probability(values)
+    frames = {
+        "probe": rows.assign(value=values if probe.kind == "ridge" else np.nan, score=values, probability=probability),
+        "isotonic": rows.assign(value=np.nan, score=recalibrated, probability=recalibrated),
+    }
+    metrics = {
+        key: metric for name, lines in frames.items() for key, metric in scores.of_predictor(name, lines).items()
+    }
+    if (steps := step_column(data.rows)) is not None:
+        both = pd.DataFrame({"value": values, "label": data.labels})
+        centred = both - both.groupby(data.rows[steps]).transform("mean")
+        centred = centred * (centred.std() > 1e-9 * both.std())  # rounding correlates with nothing
+        metrics["probe", "correlation_within_step"] = scores.correlation(*centred.to_numpy().T)
+    table = scores.Bootstrap(data.groups, seed).table(metrics)
+
+    sources = data.shuffles(_PERMUTATIONS, seed)
+    null = scores.each_column(scores.auroc, active[sources], np.broadcast_to(values[:, None], sources.shape))
+    shuffled = pd.DataFrame([("shuffled", "auroc", *scores.null_range(null))], columns=table.columns)
+    targets = method.targets(data, everything)[np.c_[everything, sources[:, :_CHANCE_PROBES]]]
+    directions = method.learner(data, layer).fit(probe.kind, everything, targets)[0]
+    with np.errstate(invalid="ignore"):  # a shuffle with one class has no direction
+        angles = _degrees(directions @ probe.direction / np.linalg.norm(directions, axis=1))
+    half = (len(probe.weights) - 1) / 2  # the cosine of a random direction is a Beta(half, half) on -1 to 1
+    random = _degrees(2 * stats.beta.ppf([0.975, 0.025], half, half) - 1)
+
+    def as_own(lines: pd.DataFrame) -> pd.DataFrame:
+        return lines.query("predictor != 'isotonic'").replace({"predictor": {"probe": "own"}})
+
+    return Transfer(
+        scores=pd.concat([table, as_own(own.scores.query("metric != 'auroc_gain'")), shuffled], ignore_index=True),
+        predictions=pd.concat(
+            [*(lines.assign(predictor=name) for name, lines in frames.items()), as_own(own.predictions)],
+            ignore_index=True,
+        ),
+        tau=own.tau,
+        positive_share=own.positive_share,
+        p_value=scores.p_value(table.query("predictor == 'probe' and metric == 'auroc'")["value"].item(), null),
+        layer=layer,
+        angle=float(angles[0]),
+        chance_angles=scores.null_range(angles[1:])[1:],
+        random_angles=(float(random[0]), float(random[1])),
+        own=own,
+    )
+
+
+def map_probe(probe: Probe, source: Activations, target: Activations, *, layer: Layer | None = None) -> Probe:
+    """The probe for another model, through a linear map from that model's states to its own.
+
+    `source` and `target` are the two models' states on the same steps. Only steps of the tasks that the
+    probe was fitted on are used, and no label is. `layer` is the target's, by default at the same depth.
+    """
+    layer = _target_layer(probe, target, layer)
+    ours, theirs = match_rows(source, target, None, quiet=True)
+    rows = source.rows.iloc[ours]
+    usable = _seen(probe, rows)
+    if usable is None:
+        raise PlanlensError("the map needs to know the training episodes: fit the probe on rows with an episode column")
+    if "offset" in rows and probe.training["protocol"] != "paper":
+        usable = usable & ~rows["offset"].lt(1).to_numpy()
+    if usable.sum() < 10:
+        raise PlanlensError(
+            f"only {usable.sum()} paired steps are of the probe's training episodes: read those with both models"
+        )
+    x = target.at(layer)[theirs[usable]].reshape(usable.sum(), -1).astype(np.float64)
+    if not np.isfinite(x).all():
+        raise PlanlensError("the target's states hold NaN or infinity: capture them again in float32")
+    # A ridge map to the source's states followed by the probe is a ridge map to the probe's values.
+    penalties = np.logspace(-6, 1, 15) * (x.var(axis=0).sum() or 1)
+    fitted = RidgeCV(penalties).fit(x, probe.predict(source)[ours[usable]])
+    origin = {"model": probe.provenance.get("model"), "layer": probe.layer, "rows": int(usable.sum())}
+    return replace(
+        probe,
+        layer=layer,
+        site=target.site,
+        weights=fitted.coef_,
+        bias=float(fitted.intercept_),
+        provenance=target.provenance,
+        training=probe.training | {"mapped_from": origin},
+    )
+
+
+def _seen(probe: Probe, rows: pd.DataFrame) -> np.ndarray | None:
+    """Which rows are of the probe's training tasks, where that can be told."""
+    unit = probe.training["grouped_by"]
+    if unit is None or (unit not in rows and not probe.training["mapped_from"]):
+        return None
+    return column(rows, unit).astype(str).isin(probe.training["groups"]).to_numpy()
+
+
+def _target_layer(probe: Probe, target: Activations, layer: Layer | None) -> Layer:
+    if layer is not None or len(target.layers) == 1:
+        return pick_layers(layer, target.layers)[0]
+    ours, theirs = probe.provenance.get("blocks"), target.provenance.get("blocks")
+    if same_model(probe.provenance, target.provenance) or not (ours and theirs):
+        return pick_layers(probe.layer, target.layers)[0]
+
+    def depth(layer: Layer, blocks: int) -> float:
+        return 0.0 if layer == EMBED else 1 + 1e-6 if layer == FINAL_NORM else (int(layer) + 1) / blocks
+
+    return min(target.layers, key=lambda layer: abs(depth(layer, theirs) - depth(probe.layer, ours)))
+
+
+def _degrees(cosines: np.ndarray) -> np.ndarray:
+    return np.degrees(np.arccos(np.clip(cosines, -1, 1)))
