@@ -33,7 +33,7 @@ def paired_diff(a: Activations, b: Activations, on: By = None) -> PairedDiff:
     """
     if (a.site, a.layers, a.values.shape[2:]) != (b.site, b.layers, b.values.shape[2:]):
         raise PlanlensError(f"{a!r} and {b!r} differ in site, layers or width: select the same from both")
-    for key in ("model", "weights", "precision"):
+    for key in ("model", "weights", "precision", "read"):
         if key in a.provenance and key in b.provenance and a.provenance[key] != b.provenance[key]:
             warn(f"these states differ in their {key}, and the distances include that difference")
             break

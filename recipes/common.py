@@ -1,14 +1,20 @@
-"""The command line that every recipe shares."""
+"""The command line that every recipe shares, and the replay that most of them start from."""
 
 import argparse
+import re
 import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
 
 import planlens as pl
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -25,25 +31,72 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--plan", help="tag:NAME, step:N, regex:PATTERN or first-thought")
     parser.add_argument("--guard-after", type=int, default=2, help="steps before the guard (default 2)")
     parser.add_argument("--in-turn", action="store_true", help="leave each plan where it is, with no guard")
+    parser.add_argument("--fit-window", action="store_true", help="keep the steps that fit the model's window")
+    parser.add_argument("--overwrite", action="store_true", help="replace the runs that the folder holds")
     return parser
 
 
-def model(args: argparse.Namespace, name: str | None = None) -> object:
-    options = {"remote": args.remote, "dtype": args.dtype, "device_map": args.device_map}
-    return pl.load_model(name or args.model, lazy=True, **options)
+def episodes(files: list[str], domain: str = "household") -> list[pl.Episode]:
+    return pl.read_episodes(files) if files else pl.example_episodes(40, domain, guard=False)
 
 
-def episodes(files: list[str], examples: int, domain: str = "household") -> list[pl.Episode]:
-    return pl.read_episodes(files) if files else pl.example_episodes(examples, domain, guard=False)
-
-
-def replay_options(args: argparse.Namespace, quick_limit: int) -> dict[str, object]:
-    return {
+def replay(args: argparse.Namespace, episodes: Any, out: Path, quick: int, model: str = "", **options: Any) -> pl.Run:
+    """A replay with the command line's options. `quick` is the number of episodes under --quick."""
+    place = {"remote": args.remote, "dtype": args.dtype, "device_map": args.device_map}
+    usual = {
         "layers": args.layers,
         "plan": args.plan,
         "guard_after": None if args.in_turn else args.guard_after,
-        "limit": args.limit or (quick_limit if args.quick else None),
+        "fit_window": args.fit_window,
+        "overwrite": args.overwrite,
+        "limit": args.limit or (quick if args.quick else None),
     }
+    return pl.replay(pl.load_model(model or args.model, lazy=True, **place), episodes, out=out, **usual | options)
+
+
+def saved(args: argparse.Namespace, files: list[str]) -> pl.Run | None:
+    """The run, where `files` names the folder of one. Its states are then reused, and no model is loaded."""
+    if len(files) != 1 or not Path(files[0]).is_dir():
+        return None
+    for name in ("layers", "limit", "plan", "guard_after", "in_turn"):
+        if getattr(args, name) != parser(None).get_default(name):
+            raise pl.PlanlensError(
+                f"{files[0]} is a saved run, which is used whole: leave out --{name.replace('_', '-')}"
+            )
+    return pl.load_run(files[0])
+
+
+def second_model(args: argparse.Namespace) -> list[str]:
+    """The default model's larger sibling, unless the user named a model or wants it quick."""
+    return [LARGER_MODEL] if args.model == SMALL_MODEL and not (args.quick or args.remote) else []
+
+
+def plan_signal(run: pl.Run, condition: str = "strip") -> tuple[pl.Activations, pd.DataFrame]:
+    """What the paper's probe reads and predicts: the unchanged run's states, and the signal."""
+    signal = run.compare("original", condition)
+    states = run.activations()
+    measured = states.rows.set_index(["episode", "step"]).index.isin(signal.set_index(["episode", "step"]).index)
+    return states.select(measured), signal
+
+
+def tau(text: str) -> float | str:
+    return text if re.fullmatch(r"median|best_f1|quantile:0?\.\d+", text) else float(text)
+
+
+def describe(report: pl.Report, run: pl.Run, name: str = "Data") -> None:
+    sources = "; ".join(run.episodes["plan_source"].unique())
+    report.text(
+        f"{name}: {len(run.episodes)} episodes of {run.episodes['task_id'].nunique()} tasks ({len(run.skipped)} left "
+        f"out), read by {run.provenance['model']} at {len(run.layers)} layers ({run.provenance['site']}, "
+        f"{run.provenance['read']}). The plan: {sources}."
+    )
+    if "source" in run.episodes:
+        report.note(*(f"source of the episodes: {source}." for source in run.episodes["source"].dropna().unique()))
+    report.note(*run.notes)
+
+
+def panels(count: int) -> Any:
+    return plt.subplots(1, count, figsize=(4.4 * count, 3.6), layout="constrained", squeeze=False)[1][0]
 
 
 def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:

@@ -13,16 +13,13 @@ import planlens as pl
 
 
 def main(args: argparse.Namespace) -> None:
-    run = pl.replay(
-        common.model(args),
-        common.episodes(args.files, examples=24),
-        conditions=["strip", "filler", "shuffle", "swap"],
-        behaviour=args.behaviour,
-        out=args.out,  # writes signal.csv and report.html
-        **common.replay_options(args, quick_limit=6),
-    )
+    # pl.replay with the command line's options. It writes signal.csv and report.html.
+    conditions = ["strip", "filler", "shuffle", "swap"]
+    run = common.replay(args, common.episodes(args.files), args.out, 6, conditions=conditions, behaviour=args.behaviour)
+
     # An exchange with no plan in it, against no exchange: what the bare curve owes to any text at all.
-    signal = pd.concat([run.signal, run.compare("filler", "strip")])
+    empty = [run.compare("filler", "strip")] if {"filler", "strip"} <= {*run.conditions} else []
+    signal = pd.concat([run.signal, *empty])
     profile = pl.layer_sweep(signal, offset=1)
     tables = {
         "curve": pl.decay(signal),

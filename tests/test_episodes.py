@@ -35,6 +35,8 @@ def test_steps_and_offsets_of_a_guard_exchange():
         ("Thought 1: one\ntwo\nAction 1: Search[x]", "one\ntwo", "Action 1: Search[x]"),
         ("Thought: find it. Action: go", "find it.", "Action: go"),
         ("<think>\nfind it\n</think>\n\ngo", "find it", "go"),
+        ("THOUGHT: list them.\n\n```bash\nls\n```", "list them.", "```bash\nls\n```"),
+        ("Thought: ask.\n<tool_call>x</tool_call>", "ask.", "<tool_call>x</tool_call>"),
         ("Hello.\n**Plan:** a, b\nAction: a", "a, b", "Hello.\nAction: a"),
     ],
 )
@@ -74,7 +76,12 @@ def test_naming_the_plan():
     assert pl.mark_plan(episode, "regex:Goal: (.*)").plan == "reach b"
     assert pl.mark_plan(episode, re.compile("GOAL: .*", re.I)).plan == "Goal: reach b"
     assert pl.mark_plan(pl.mark_plan(episode, 2), "first-thought").plan == "t0"
-    for bad, message in [("plan", "use tag:NAME"), ("regex:(", "no regular expression"), ("step:9", "no plan found")]:
+    for bad, message in [
+        ("plan", "use tag:NAME"),
+        ("regex:(", "no regular expression"),
+        ("step:9", "no plan found"),
+        ("tag:plan", "no plan found"),
+    ]:
         with pytest.raises(pl.PlanlensError, match=message):
             pl.mark_plan(episode, bad)
 

@@ -150,7 +150,8 @@ def test_a_device_map_with_an_offloaded_block(folder, hf, tmp_path):
     places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
     places |= {"model.layers.0": "cpu", "model.layers.1": "disk", "model.layers.2": "cpu"}
     model = pl.load_model(folder, device_map=places, chunk=16)
-    assert "meta" in model.provenance()["device"]
+    before, model.revision = model.provenance(), "another commit"
+    assert "meta" in before["device"] and model.provenance()["weights"] != before["weights"]
     np.testing.assert_allclose(pl.capture(model, PROMPTS).values[1], plain_states(hf, PROMPTS[1])[-1], atol=1e-4)
 
 

@@ -68,7 +68,7 @@ def test_decay_and_layer_sweep_equal_numpy_and_scipy():
     curve = pl.decay(signal_of(values), layers=[0, 2])
     per_episode = values[:, :, [0, 2]].mean(2)
     np.testing.assert_allclose(curve["mean"], per_episode.mean(0))
-    bounds = stats.bootstrap([per_episode[:, 0]], np.mean, method="percentile", rng=0).confidence_interval
+    bounds = stats.bootstrap([per_episode[:, 0]], np.mean, method="BCa", rng=0).confidence_interval
     np.testing.assert_allclose(curve.loc[0, ["low", "high"]].astype(float), bounds, rtol=0.02)
     np.testing.assert_allclose(pl.layer_sweep(signal_of(values), offset=2)["mean"], values[:, 1].mean(0))
 

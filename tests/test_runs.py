@@ -80,7 +80,7 @@ def test_a_run_grows_by_its_limit_and_mends_a_damaged_file(model, episodes, tmp_
     assert len(computed) == 4
 
 
-@pytest.mark.parametrize("change", ["weight", "template", "episode", "layers", "seed", "fewer"])
+@pytest.mark.parametrize("change", ["weight", "moved weights", "template", "episode", "layers", "seed", "fewer"])
 def test_a_different_run_is_refused_and_nothing_is_lost(tokenizer, episodes, tmp_path, change):
     hf, options = tiny("llama"), dict(QUICK)
     model = pl.load_model(hf, tokenizer=tokenizer)
@@ -88,6 +88,8 @@ def test_a_different_run_is_refused_and_nothing_is_lost(tokenizer, episodes, tmp
     if change == "weight":
         with torch.no_grad():
             hf.model.layers[0].mlp.up_proj.weight[5, 7] += 0.5
+    elif change == "moved weights":
+        hf.model.layers[0].mlp, hf.model.layers[2].mlp = hf.model.layers[2].mlp, hf.model.layers[0].mlp
     elif change == "template":
         model = pl.load_model(hf, tokenizer=tokenizer, template=CHATML.replace("\n", ": "))
     elif change == "episode":

@@ -60,14 +60,26 @@ def test_reasoning_can_be_kept_under_every_template(templates, message):
         assert text.index("<think>") < text.index("musing") < text.index("</think>"), name
 
 
-def test_a_plan_that_the_template_drops_gives_no_zero(data, hf, tokenizer):
-    model = pl.load_model(hf, tokenizer=tokenizer, template=data / "chat-templates/Qwen-Qwen3-0.6B.jinja")
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"])
+def test_a_plan_that_the_template_drops_gives_no_distance(data, hf, tokenizer, name):
+    model = pl.load_model(hf, tokenizer=tokenizer, template=data / f"chat-templates/{name}.jinja")
     chat = [
         turn("user", "x"),
-        turn("assistant", "<think>a and then b</think>a"),
+        turn("assistant", "<think>a and then b</think>\n\na"),
         turn("user", "y"),
         turn("assistant", "b"),
     ]
-    with pytest.raises(pl.PlanlensError, match=r"keep-reasoning.*strip changes no token"):
+    with pytest.raises(pl.PlanlensError, match=r"never reaches the model.*keep-reasoning"):
         pl.replay(model, chat, conditions=["strip"])
     assert pl.replay(model, chat, conditions=["strip"], keep_reasoning=True).signal["distance"].max() > 1e-4
+
+
+def test_reasoning_that_a_guard_makes_the_template_drop_from_one_run_only(data, hf, tokenizer):
+    model = pl.load_model(hf, tokenizer=tokenizer, template=data / "chat-templates/Qwen-Qwen3-0.6B.jinja")
+    chat = [turn("user", "Is it cold?")]
+    for step in range(4):
+        chat += [turn("assistant", "") | {"tool_calls": CALLS[:1], "reasoning": f"musing {step}"}, turn("tool", "cold")]
+    options = {"conditions": ["strip", "filler"], "guard_after": 2}
+    with pytest.warns(pl.PlanlensWarning, match="strip was skipped.*drops reasoning from one run"):
+        assert pl.replay(model, chat, **options).conditions == ["filler"]
+    assert pl.replay(model, chat, keep_reasoning=True, **options).conditions == ["strip", "filler"]

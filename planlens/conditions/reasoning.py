@@ -7,7 +7,7 @@ from planlens.conditions.context import Context
 from planlens.episodes.episode import PLAN, Episode, Message
 from planlens.episodes.plans import ACTION, find_thought
 
-_ACTS = re.compile(rf"<(?:tool_call|answer)>|```|(?!^> *(?i:think))(?:{ACTION})", re.MULTILINE)
+_ACTS = re.compile(rf"(?!^> *(?i:think))(?:{ACTION})", re.MULTILINE)
 _THINK_TAG = re.compile(r"</?think>")
 _SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s|\Z)|[。！？]|$)", re.MULTILINE)
 _COMMON = frozenset(
@@ -52,7 +52,7 @@ def _without_reasoning(message: Message) -> Message:
     for start, inner_start, inner_end, end in reversed(_think_blocks(message.content)):
         plan = [(a, b) for a, b in message.ranges(PLAN) if a < end and b > start]
         if not plan:
-            message = message.cut(start, end)
+            message = message.cut(start, end, with_label=False)
             continue
         # The plan is in this block, so only the reasoning around it goes.
         for a, b in [(plan[-1][1], inner_end), (inner_start, plan[0][0])]:

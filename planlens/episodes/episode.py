@@ -123,13 +123,13 @@ class Message:
         content = self.content[:start] + text + self.content[end:]
         return replace(self, content=content, spans=tuple(s for s in spans if s.end > s.start))
 
-    def cut(self, start: int, end: int) -> Message:
+    def cut(self, start: int, end: int, with_label: bool = True) -> Message:
         """Remove characters with their label (`Thought:`) or enclosing tags, and close the gap."""
         text = self.content
         opening = _OPENING_TAG.search(text, 0, start)
         if opening and (closing := re.compile(rf"\s*</{opening[1]}>").match(text, end)):
             start, end = opening.start(), closing.end()
-        elif label := _LABEL.search(text, 0, start):
+        elif with_label and (label := _LABEL.search(text, 0, start)):
             rest = text[end:].split("\n", 1)[0]
             if not rest.strip() or re.match(r"\s*action( \d+)?:", rest, re.IGNORECASE):
                 start = label.start()

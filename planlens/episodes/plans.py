@@ -10,8 +10,13 @@ PlanChoice = str | int | re.Pattern[str] | None
 
 GUARD_REQUEST = "Before you go on, write out your whole plan for this task, with its steps in order."
 GUARD_RESUME = "Continue."
+_MOVED = "moved to a guard"
 
-ACTION = r"(?:^[ \t>*]*(?i:action|(?:final )?answer)|(?<=\s)(?:ACTION|Action))(?: \d+)?\**:|^> "
+# Where a turn's action begins, and so where its thought ends.
+ACTION = (
+    r"(?:^[ \t>*]*(?i:action|code|(?:final )?answer)|(?<=\s)(?:ACTION|Action))(?: \d+)?\**:"
+    r"|^> |```|<(?:tool_call|answer|code|action|execute\w*)>|<function="
+)
 _THOUGHTS = [
     re.compile(r"<(?:think|thinking|plan)>\s*(\S.*?)\s*</(?:think|thinking|plan)>", re.DOTALL),
     re.compile(
@@ -30,8 +35,10 @@ def mark_plan(episode: Episode, plan: PlanChoice = None) -> Episode:
     `"first-thought"`. By default a tagged plan is kept, and otherwise the first thought is taken.
     """
     choice = parse_choice(plan)
-    if choice is None or choice == ("tag", PLAN):
-        found = episode if episode.pieces(PLAN) else None if choice else _first_thought(episode)
+    if choice is None:
+        found = episode if episode.pieces(PLAN) else _first_thought(episode)
+    elif choice == ("tag", PLAN):
+        found = episode if episode.pieces(PLAN) and not _is_guessed(episode) else None
     else:
         kind, value = choice
         episode = _unmark(episode)
@@ -96,7 +103,7 @@ def move_plan_to_guard(episode: Episode, after: int = 2, request: str = GUARD_RE
     ]
     at = bare.steps[after]
     moved = bare.with_messages([*bare.messages[:at], *exchange, *bare.messages[at:]])
-    return replace(moved, plan_source=f"{describe_plan(episode)}, moved to a guard after {after} steps")
+    return replace(moved, plan_source=f"{describe_plan(episode)}, {_MOVED} after {after} steps")
 
 
 def describe_plan(episode: Episode) -> str:
@@ -110,9 +117,14 @@ def find_thought(text: str) -> tuple[int, int] | None:
     return min(matches, key=lambda match: match.start()).span(1) if matches else None
 
 
+def _is_guessed(episode: Episode) -> bool:
+    """Whether planlens tagged the plan where it stood, rather than the user or a move to a guard."""
+    return episode.plan_source is not None and _MOVED not in episode.plan_source
+
+
 def _unmark(episode: Episode) -> Episode:
     """Make way for another plan. A guard exchange stays in the context, and is still no step."""
-    guessed = episode.plan_source is not None and "guard" not in episode.plan_source
+    guessed = _is_guessed(episode)
     messages = []
     for message in episode.messages:
         tags = [tag for tag in message.tags if tag not in (PLAN, GUARD)]

@@ -51,6 +51,9 @@ def load_model(
         lazy: Load the weights, or reach the server, only when they are first needed.
     """
     if isinstance(model, Model):
+        options = (backend, device, device_map, dtype, revision, tokenizer, template, template_options, chunk)
+        if remote or any(option is not None for option in options):
+            raise PlanlensError("this model is already set up: to change an option, load it again from its name")
         return model if lazy else model.ready()
     if backend not in (None, *_BACKENDS) or (remote and backend == "transformer_lens"):
         raise PlanlensError(f"cannot use the back end {backend!r}: use {' or '.join(_BACKENDS)} (remote: nnsight)")

@@ -77,12 +77,23 @@ class LocalModel(Model):
         }
 
     def _weights(self) -> str:
-        weights = list(self._active().parameters())
-        if not any(weight.is_meta for weight in weights):
-            return fingerprint(weights)
-        # Offloaded weights cannot be read here, so their files stand for them.
-        files = sorted(Path(self.name).glob("*.safetensors")) if Path(self.name).is_dir() else []
-        return digest(self.name, [(file.name, file.stat().st_size, file.stat().st_mtime) for file in files])
+        model = self._active()
+        saved = [
+            buffer
+            for module in model.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+        weights = [*model.parameters(), *saved]
+        known: list[Any] = [fingerprint(weight for weight in weights if not weight.is_meta)]
+        # PEFT switches and scales its adapters without changing a weight.
+        switches = ("_active_adapter", "_disable_adapters", "scaling")
+        known += [[vars(m).get(name) for name in switches] for m in model.modules() if switches[1] in vars(m)]
+        if any(weight.is_meta for weight in weights):  # offloaded, so their commit or their files stand for them
+            files = sorted(Path(self.name).glob("*.safetensors")) if Path(self.name).is_dir() else []
+            stamps = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in files]
+            known.append(self.revision or stamps or uuid.uuid4().hex)
+        return digest(known)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -185,4 +196,4 @@ def fingerprint(weights: Iterable[torch.Tensor]) -> str:
         bits = weight.detach().reshape(-1).view(kind)
         sample = bits[:: len(bits) // 251 + 1].cpu().numpy().tobytes()
         parts.append(digest(int(bits.sum(dtype=kind)), sample))
-    return digest(sorted(parts))
+    return digest(parts)

@@ -9,6 +9,7 @@ from sklearn.model_selection import GroupKFold, KFold
 
 from planlens.activations.cache import Activations, as_array, column
 from planlens.errors import PlanlensError
+from planlens.hashing import digest
 from planlens.layers import Layer, pick_layers
 
 PROTOCOLS = ("grouped", "paper")
@@ -73,6 +74,10 @@ class Dataset:
 
     def states(self, layer: Layer) -> np.ndarray:
         return self.activations.at(layer)[self.kept].reshape(len(self.kept), -1).astype(np.float64)
+
+    def marks(self, layer: Layer) -> list[str]:
+        """A short digest of each row's state, by which a row is known again."""
+        return [digest(state.tobytes())[:12] for state in self.states(layer)]
 
     def splits(self, within: np.ndarray | None = None) -> list[tuple[np.ndarray, np.ndarray]]:
         """Training and test rows for each fold. Inside a training set, its other folds serve again."""

@@ -109,15 +109,15 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
         raise PlanlensError("the held-out rows have one class only at this τ: choose another, or add episodes")
     values = _gather(data, lambda fold, train, test: by_layer[chosen[fold]].outer[test, 0])
     frames = {
-        "probe": _predictions(data, active, values, calibrations, method.kind == "ridge"),
-        "isotonic": _predictions(data, active, values, calibrations, False, isotonic=True),
+        "probe": _predictions(data, tau, values, calibrations, method.kind == "ridge"),
+        "isotonic": _predictions(data, tau, values, calibrations, False, isotonic=True),
     }
     for name, baseline in baselines.baselines(data).items():
         fitted = [
             Calibration.fit("ridge", out_of_fold(data, train, baseline), labels[train], taus[fold])
             for fold, (train, _) in enumerate(splits)
         ]
-        frames[name] = _predictions(data, active, out_of_fold(data, everything, baseline), fitted, True)
+        frames[name] = _predictions(data, tau, out_of_fold(data, everything, baseline), fitted, True)
 
     metrics = {key: metric for name, rows in frames.items() for key, metric in scores.of_predictor(name, rows).items()}
     for name in baselines.NEEDS:
@@ -186,7 +186,7 @@ def _layer_values(
 
 
 def _predictions(
-    data: Dataset, active: np.ndarray, values: np.ndarray, calibrations: Any, in_units: bool, isotonic: bool = False
+    data: Dataset, tau: np.ndarray, values: np.ndarray, calibrations: Any, in_units: bool, isotonic: bool = False
 ) -> pd.DataFrame:
     """`value` is in the labels' units where there is one, and `score` ranks the rows across folds."""
     probability = _gather(data, lambda fold, train, test: calibrations[fold].probability(values[test], isotonic))
@@ -199,7 +199,8 @@ def _predictions(
         row=data.kept,
         fold=data.folds,
         label=data.labels,
-        active=active,
+        tau=tau,
+        active=data.labels > tau,
         value=values if in_units else np.nan,
         score=score,
         probability=probability,

@@ -101,6 +101,7 @@ def final_probe(data: Dataset, method: Method, values: dict[Layer, np.ndarray], 
         "positive_share": float((data.labels > tau).mean()),
         "grouped_by": unit,
         "groups": sorted(data.rows[unit].astype(str).unique()) if unit else [],
+        "marks": data.marks(layer),
         "mapped_from": None,
     }
     source = data.activations

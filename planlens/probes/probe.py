@@ -68,15 +68,20 @@ class Probe:
             Path(path), "probe", {"weights": self.weights, "curve": self._calibration.curve}, {"probe": header}
         )
 
+    def _check_reading(self, states: Activations) -> None:
+        ours, theirs = self.provenance.get("read"), states.provenance.get("read")
+        if self.site != states.site:
+            warn(f"this probe was fitted at {self.site}, and these states are from another site ({states.site})")
+        if ours and theirs and ours != theirs:
+            warn(f"this probe was fitted with read={ours!r}, and these states are another reading ({theirs!r})")
+
     def _layer_in(self, states: Activations) -> Layer:
         if not same_model(self.provenance, states.provenance):
             warn(
                 f"this probe was fitted on {self.provenance['model']}, and these states are from another model "
                 f"({states.provenance['model']}): transfer_probe measures whether it holds there"
             )
-        ours, theirs = ((site, x.provenance.get("read")) for site, x in ((self.site, self), (states.site, states)))
-        if ours[0] != theirs[0] or (ours[1] and theirs[1] and ours[1] != theirs[1]):
-            warn(f"this probe was fitted on the site and reading {ours}, and these states are of {theirs}")
+        self._check_reading(states)
         if self.layer in states.layers:
             return self.layer
         if len(states.layers) > 1:

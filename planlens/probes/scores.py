@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from planlens.stats import interval, resample_counts
+from planlens.stats import Resamples
 
 BINS = 10
 Metric = Callable[[np.ndarray], np.ndarray]
@@ -15,15 +15,14 @@ class Bootstrap:
     """The same resamples of whole groups for every score, so that differences are paired."""
 
     def __init__(self, groups: np.ndarray, seed: int, resamples: int = 1000) -> None:
-        self._groups, self._count = groups, int(groups.max()) + 1
-        self._counts = resample_counts(self._count, seed, resamples).astype(float)
+        self._groups, self._resamples = groups, Resamples(int(groups.max()) + 1, seed, resamples)
 
     def __call__(self, metric: Metric) -> tuple[float, float, float]:
-        blocks = np.array_split(self._counts, len(self._counts) * len(self._groups) // 2_000_000 + 1)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            value = float(metric(np.ones((1, len(self._groups))))[0])
-            samples = np.concatenate([metric(block[:, self._groups]) for block in blocks])
-        return (value, *interval(samples, self._count)) if np.isfinite(value) else (np.nan, np.nan, np.nan)
+        def by_rows(counts: np.ndarray) -> np.ndarray:
+            blocks = np.array_split(counts, len(counts) * len(self._groups) // 2_000_000 + 1)
+            return np.concatenate([metric(block[:, self._groups]) for block in blocks])
+
+        return self._resamples.estimate(by_rows)
 
     def table(self, metrics: dict[tuple[str, str], Metric]) -> pd.DataFrame:
         lines = [(*names, *self(metric)) for names, metric in metrics.items()]

@@ -38,18 +38,19 @@ def transfer_probe(
 
     Tasks that the probe was fitted on are left out. On another model `layer` defaults to the same relative
     depth; on one of another width, use `map_probe` first. `tau` defaults to the rule that the probe was
-    fitted with, applied to the target's labels.
+    fitted with, applied to the target's labels. A ridge probe's values are held to that same τ.
     """
     training = probe.training
     data = Dataset.of(activations, labels, None, folds, training["protocol"], seed)
-    seen = _seen(probe, data.rows) if training["grouped_by"] != "episode" or training["mapped_from"] else None
-    if seen is not None and seen.any():
+    layer = _target_layer(probe, activations, layer)
+    probe._check_reading(activations)
+    seen = _in_training(probe, data, layer)
+    if seen.any():
         if seen.all():
             raise PlanlensError("the probe was fitted on every one of these tasks: fit it on some, and test on others")
         warn(f"{seen.sum()} rows are of tasks that the probe was fitted on, and were left out")
         unseen = activations.select(np.isin(np.arange(len(activations)), data.kept[~seen]))
         data = Dataset.of(unseen, data.labels[~seen], None, folds, training["protocol"], seed)
-    layer = _target_layer(probe, activations, layer)
     values = probe.predict(data.states(layer))
 
     method = Method.of(data, probe.kind, training["alpha"], training["scale"], training["tau"] if tau is None else tau)
@@ -59,7 +60,10 @@ def transfer_probe(
     recalibrated = out_of_fold(
         data, everything, lambda train, test: np.interp(values[test], *isotonic_curve(values[train], active[train]))
     )
-    probability = probe._calibration.probability(values)
+    # Ridge predicts the label itself, so it is held to the same τ as the labels. A classifier knows only its own.
+    probability = probe._calibration.probability(
+        values + (probe.tau - rows["tau"].to_numpy()) * (probe.kind == "ridge")
+    )
     frames = {
         "probe": rows.assign(value=values if probe.kind == "ridge" else np.nan, score=values, probability=probability),
         "isotonic": rows.assign(value=np.nan, score=recalibrated, probability=recalibrated),
@@ -138,6 +142,17 @@ def map_probe(probe: Probe, source: Activations, target: Activations, *, layer: 
         provenance=target.provenance,
         training=probe.training | {"mapped_from": origin},
     )
+
+
+def _in_training(probe: Probe, data: Dataset, layer: Layer) -> np.ndarray:
+    """The rows of training tasks. Two data sets may both count episodes from 0, so an id alone proves nothing."""
+    named = _seen(probe, data.rows)
+    if named is not None and (probe.training["grouped_by"] != "episode" or probe.training["mapped_from"]):
+        return named
+    seen = np.isin(data.groups, data.groups[np.isin(data.marks(layer), probe.training["marks"])])
+    if named is not None and (named & ~seen).any():
+        warn("some episodes have the ids of the probe's training episodes: if they are the same, leave them out")
+    return seen
 
 
 def _seen(probe: Probe, rows: pd.DataFrame) -> np.ndarray | None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from planlens.episodes.episode import Episode, Message
+from planlens.episodes.episode import PLAN, Episode, Message
 from planlens.errors import PlanlensError
 from planlens.prompts.template import Style, Template, as_text, shows
 from planlens.prompts.tree import Prompt
@@ -89,14 +89,33 @@ def step_prompts(
 
 def dropped_text(episode: Episode, texts: Sequence[str]) -> set[str]:
     """What the template keeps from the last step's prompt: `reasoning`, or the text of some role."""
-    dropped = set()
-    for message in episode.messages[: episode.steps[-1]]:
-        thought, _, visible = message.content.rpartition("</think>")
-        if not (shows(texts[-1], message.reasoning) and shows(texts[-1], thought.replace("<think>", ""))):
-            dropped.add("reasoning")
-        if not shows(texts[-1], visible):
-            dropped.add(f"{message.role} text")
-    return dropped
+    earlier = episode.messages[: episode.steps[-1]]
+    dropped = {f"{m.role} text" for m in earlier if not shows(texts[-1], m.content.rpartition("</think>")[2])}
+    return dropped | ({"reasoning"} if dropped_reasoning(earlier, texts[-1]) else set())
+
+
+def dropped_reasoning(messages: Sequence[Message], prompt: str) -> list[str]:
+    thoughts = [t for m in messages for t in (m.reasoning, m.content.rpartition("</think>")[0].replace("<think>", ""))]
+    return [thought for thought in thoughts if not shows(prompt, thought)]
+
+
+def drops_unevenly(a: Episode, a_texts: Sequence[str], b: Episode, b_texts: Sequence[str]) -> bool:
+    """Whether the template drops reasoning from one of two runs that it shows in the other.
+
+    Qwen3's keeps reasoning only after the last user turn, so a guard exchange decides what it drops.
+    """
+    return any(
+        shows(other, thought)
+        for episode, texts, others in [(a, a_texts, b_texts), (b, b_texts, a_texts)]
+        for index, text, other in zip(episode.steps, texts, others, strict=True)
+        for thought in dropped_reasoning(episode.messages[:index], text)
+    )
+
+
+def shows_plan(episode: Episode, texts: Sequence[str]) -> bool:
+    """Whether any of the plan reaches any step's prompt."""
+    pieces = [piece.rpartition("</think>")[2].strip() or piece for piece in episode.texts(PLAN)]
+    return any(shows(text, piece) for text in texts for piece in pieces)
 
 
 def dropped_note(kind: str) -> str:

@@ -1,5 +1,6 @@
 """Messages to text through a model's chat template, repaired by one rule where it would refuse them."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -57,8 +58,12 @@ class Template:
         return {
             "template": self.source,
             "template_options": self.options,
-            "tokenizer": digest(sorted(self.tokenizer.get_vocab().items())),
+            "tokenizer": self._vocabulary,
         }
+
+    @functools.cached_property
+    def _vocabulary(self) -> str:
+        return digest(sorted(self.tokenizer.get_vocab().items()))
 
     def style(self, episode: Episode, keep_reasoning: bool) -> Style:
         """Tools and their calls go through the template if it shows them all, and as text otherwise."""

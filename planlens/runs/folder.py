@@ -20,6 +20,8 @@ from planlens.runs.part import Part
 SETTINGS = ("conditions", "layers", "site", "read", "behaviour", "keep_reasoning", "guard_after", "seed")
 _MODEL = ("weights", "revision", "config", "precision", "hooks", "template", "template_options", "tokenizer")
 _OUTPUTS = ("signal.csv", "decay.csv", "episodes.csv", "behaviour.csv", "report.html")
+_FIGURES = ("decay", "layers", "heatmap", "behaviour")
+_EXTRAS = ("summary.json", *(f"figures/{name}.{suffix}" for name in _FIGURES for suffix in ("png", "pdf")))
 
 
 def identity(provenance: Mapping[str, Any]) -> dict[str, str]:
@@ -105,6 +107,6 @@ class Folder:
             for entry in old["episodes"]:
                 self.part_file(old, entry).unlink(missing_ok=True)
             shutil.rmtree(self.jobs, ignore_errors=True)
-        for name in _OUTPUTS:
+        for name in [*_OUTPUTS, *(_EXTRAS if old else ())]:
             (self.path / name).unlink(missing_ok=True)
         write_json(self.path / "run.json", {"kind": "run", "format_version": FORMAT_VERSION, **manifest})

@@ -123,12 +123,18 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
         raise PlanlensError("its plan has no step after it, so there is nothing to measure: name an earlier plan")
     template = model.template
     style = template.style(episode, recipe.keep_reasoning)
-    texts = steps.render_steps(template, episode, style)
-    notes = [steps.dropped_note(kind) for kind in sorted(steps.dropped_text(episode, texts))]
+    texts = {ORIGINAL: steps.render_steps(template, episode, style)}
+    dropped = steps.dropped_text(episode, texts[ORIGINAL])
+    notes = [steps.dropped_note(kind) for kind in sorted(dropped)]
+    if dropped and not steps.shows_plan(episode, texts[ORIGINAL]):
+        raise PlanlensError(
+            f"its plan never reaches the model, so a condition changes no token that counts: {notes[-1]}"
+        )
     if style.tools_as_text:
         notes.append("the chat template cannot show these tools or their calls, so they are given as text")
     # Every condition is followed by the recorded reply, so that the same tokens are read and scored.
-    replies = steps.step_replies(template, episode, texts) if recipe.behaviour or recipe.read == "reply" else ()
+    replied = recipe.behaviour or recipe.read == "reply"
+    replies = steps.step_replies(template, episode, texts[ORIGINAL]) if replied else ()
 
     def prompts_of(variant: Episode, texts: list[str]) -> list[Prompt | None]:
         return steps.step_prompts(template, variant, style, texts, recipe.read, replies, recipe.behaviour)
@@ -139,28 +145,55 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
         "plan_source": describe_plan(episode),
         "plan_tokens": pool.plan_tokens(episode),
     }
-    prompts = {ORIGINAL: prompts_of(episode, texts)}
+    prompts, news = {ORIGINAL: prompts_of(episode, texts[ORIGINAL])}, {ORIGINAL: steps.new_text(episode)}
     _steps_that_fit(model, prompts.values(), offsets, recipe.fit_window)  # fail before the conditions are made
-    news = {ORIGINAL: steps.new_text(episode)}
     for name in recipe.conditions:
         try:
             variant, record = _apply(name, episode, recipe, pool, style)
-            prompts[name] = prompts_of(variant, steps.render_steps(template, variant, style))
+            own = steps.render_steps(template, variant, style)
+            if steps.drops_unevenly(episode, texts[ORIGINAL], variant, own):
+                raise PlanlensError(
+                    "the chat template drops reasoning from one run and shows it in the other: keep it in both "
+                    "with keep_reasoning=True or --keep-reasoning"
+                )
+            prompts[name] = prompts_of(variant, own)
         except PlanlensError as error:
             notes.append(f"{name} was skipped: {error}")
             continue
-        news[name] = steps.new_text(variant)
+        if dropped:  # a template leaves the white space around what it drops, and that is no difference
+            for step, text in enumerate(own):
+                twin = next((n for n in texts if "".join(texts[n][step].split()) == "".join(text.split())), name)
+                prompts[name][step] = prompts[twin][step]
+        texts[name], news[name] = own, steps.new_text(variant)
         fields |= {f"{name}_{key}": value for key, value in record.items()}
+
     fitting = _steps_that_fit(model, prompts.values(), offsets, recipe.fit_window)
     if fitting < len(offsets):
         fields["steps_beyond_window"] = len(offsets) - fitting
         notes.append(f"the steps beyond the model's window of {model.window} tokens were left out")
+    appended = [len(reply.ids) if recipe.read == "reply" else reply.action_end for reply in replies]
+    distinct, pairs, rows = _pair_up(prompts, news, offsets[:fitting], appended, notes)
+    for prompt in distinct:
+        model.check_ids(prompt.ids)
+    return Prepared(episode.id, index, Tree(distinct, pairs), rows, fields, notes)
 
+
+def _pair_up(
+    prompts: dict[str, list[Prompt | None]],
+    news: dict[str, list[str]],
+    offsets: list[int],
+    appended: list[int],
+    notes: list[str],
+) -> tuple[list[Prompt], list[tuple[int, int]], list[dict[str, Any]]]:
+    """The distinct prompts, the pairs of them to score, and a row for each step and condition.
+
+    `appended` is the number of each step's tokens that are its reply. What is not measured goes into `notes`.
+    """
     distinct: list[Prompt] = []
     rows: list[dict[str, Any]] = []
     pairs: dict[tuple[int, int], int] = {}
     unchanged: set[str] = set()
-    for step, offset in enumerate(offsets[:fitting]):
+    for step, offset in enumerate(offsets):
         first = len(distinct)  # the original's prompt
         for name, by_step in prompts.items():
             prompt = by_step[step]
@@ -168,21 +201,18 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
                 continue
             number = next((i for i in range(first, len(distinct)) if distinct[i].same_as(prompt)), len(distinct))
             if number == len(distinct):
-                model.check_ids(prompt.ids)
                 distinct.append(prompt)
             if name != ORIGINAL and number == first and offset >= 1:
                 unchanged.add(name)
                 continue
-            scored = prompt.scored and number != first
-            reply = len(prompt.read) if recipe.read == "reply" else replies[step].action_end if replies else 0
             rows.append({
                 "condition": name,
                 "step": step,
                 "offset": offset,
-                "tokens": len(prompt.ids) - reply,
+                "tokens": len(prompt.ids) - (appended[step] if appended else 0),
                 "text": news[name][step],
                 "prompt": number,
-                "pair": pairs.setdefault((first, number), len(pairs)) if scored else None,
+                "pair": pairs.setdefault((first, number), len(pairs)) if prompt.scored and number != first else None,
             })  # fmt: skip
     measured = {row["condition"] for row in rows if row["offset"] >= 1} - {ORIGINAL}
     for name in list(prompts)[1:]:
@@ -190,11 +220,10 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
             where = "at some steps after the plan" if name in measured else "after the plan"
             notes.append(f"{name} changes no token of the prompt {where}, so no distance is given there")
         elif name not in measured:
-            notes.append(f"{name} leaves nothing to read as {recipe.read} after the plan")
+            notes.append(f"{name} leaves nothing to read after the plan: check the span's tag")
     if not measured:
         raise PlanlensError("; ".join(notes))
-    rows = [row for row in rows if row["condition"] in measured or row["condition"] == ORIGINAL]
-    return Prepared(episode.id, index, Tree(distinct, list(pairs)), rows, fields, notes)
+    return distinct, list(pairs), [row for row in rows if row["condition"] in {ORIGINAL, *measured}]
 
 
 def _apply(name: str, episode: Episode, recipe: Recipe, pool: Pool, style: Style) -> tuple[Episode, dict[str, Any]]:

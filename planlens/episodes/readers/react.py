@@ -77,9 +77,10 @@ def _questions(text: str) -> Iterator[_Found]:
     opening, outcome, numbered = _instructions("\n".join(blocks[0][2])), None, False
     for index, (kind, number, lines) in enumerate(blocks[1:], 1):
         content, (after, after_number, _) = "\n".join(lines).strip(), blocks[min(index + 1, len(blocks) - 1)]
+        opens = after in ("Thought", "Action", "Answer") and after_number in ("1", "1" if numbered else None)
         if kind == "banner":
             outcome = number.lower() if number else outcome
-        elif kind == "Question" and after in ("Thought", "Action", "Answer") and after_number in (None, "1"):
+        elif kind == "Question" and opens:
             task = lines[0].removeprefix("Question:").partition("You have attempted to answer")[0].strip()
             episodes.append(
                 ([*opening, Message("user", content)], {"task": task} | ({"outcome": outcome} if outcome else {}))

@@ -1,0 +1,86 @@
+"""Each recipe, end to end, on a tiny model. They may use public names only."""
+
+import json
+import re
+import runpy
+import sys
+
+import matplotlib.pyplot as plt
+import pytest
+from helpers import ROOT, tiny
+
+import planlens as pl
+
+
+@pytest.fixture
+def recipe(monkeypatch, tmp_path, folder):
+    monkeypatch.syspath_prepend(ROOT / "recipes")
+
+    def run(name, *arguments):
+        out = tmp_path / name
+        monkeypatch.setattr(sys, "argv", [name, *map(str, [*arguments, "--out", out, "--quick", "--model", folder])])
+        runpy.run_path(str(ROOT / f"recipes/{name}.py"), run_name="__main__")
+        plt.close("all")
+        assert "data:image/png" in (out / "report.html").read_text()
+        return json.loads((out / "summary.json").read_text(), parse_constant=pytest.fail)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def wider(tmp_path_factory, tokenizer):
+    path = tmp_path_factory.mktemp("wider")
+    tiny("llama", hidden_size=48, num_hidden_layers=5).save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+def test_decay_and_then_probe_on_its_saved_states(recipe, tmp_path, monkeypatch):
+    summary = recipe("decay", "--limit", 10, "--behaviour")
+    signal = pl.load_run(tmp_path / "decay").signal.query("condition == 'strip'").groupby("offset")["distance"].mean()
+    assert summary["decay_factor"][0]["factor"] == pytest.approx(signal[1] / signal[2])
+
+    monkeypatch.setattr(pl.replay.__module__ + ".replay", None)
+    for name, *arguments in [("reasoning",), ("probe", "--limit", 5), ("probe", "--events", "absent.json")]:
+        with pytest.raises(SystemExit, match="2"):
+            recipe(name, tmp_path / "decay", *arguments)
+    (tmp_path / "events.json").write_text(json.dumps({f"household-{i}": 5 for i in range(10)}))
+    summary = recipe("probe", tmp_path / "decay", "--events", tmp_path / "events.json")
+    for name in ("r2", "auroc", "auroc_step_only", "auroc_shuffled", "r2_within_step", "ece"):
+        assert isinstance(summary[name], float)
+    assert summary["lead_time"] and pl.load_probe(tmp_path / "probe/probe.safetensors").layer == summary["layer"]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_transfer_and_then_panel_on_its_saved_runs(recipe, wider, tmp_path):
+    summary = recipe("transfer", "--other-model", wider)
+    assert 0 < summary["domain"]["p_value"] <= 1 and summary["other_model"]["map"]["rows"] > 10
+    summary = recipe("panel", tmp_path / "transfer/source", tmp_path / "transfer/other")
+    assert [line["peak_depth"] for line in summary["strip"]] == [
+        (line["peak_layer"] + 1) / blocks for line, blocks in zip(summary["strip"], (3, 5), strict=True)
+    ]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_panel_from_scratch(recipe):
+    assert set(recipe("panel")) == {"strip", "swap", "episodes"}
+
+
+@pytest.mark.usefixtures("no_report")
+def test_reasoning(recipe, tmp_path):
+    lines = {(line["condition"], line["offset"]): line for line in recipe("reasoning")["distances"]}
+    plain, strict = lines["strip", 6], lines["strict_strip", 6]
+    assert strict["percent"] == pytest.approx(100 * (strict["mean"] / plain["mean"] - 1)) and strict["change"] != 0
+    assert "constructed" in (tmp_path / "reasoning/report.html").read_text()
+
+
+def test_a_mistake_exits_2(recipe, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        recipe("probe", "absent.jsonl")
+    assert "absent.jsonl: no such file" in capsys.readouterr().err
+
+
+def test_recipes_use_public_names_only():
+    for path in (ROOT / "recipes").glob("*.py"):
+        source = path.read_text()
+        assert "from planlens" not in source and set(re.findall(r"\bpl\.(\w+)", source)) <= set(pl.__all__)
