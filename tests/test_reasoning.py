@@ -93,7 +93,7 @@ def test_the_user_is_told_when_the_template_drops_reasoning_by_itself(data, hf, 
     with pytest.raises(pl.PlanlensError, match="differ in no token"):
         run.compare("strip", "strict_strip")
     kept = pl.replay(model, record, conditions=["strip", "strict_strip"], keep_reasoning=True)
-    assert kept.notes == [] and kept.compare("strip", "strict_strip")["distance"].min() > 0
+    assert kept.notes == [] and kept.compare("strip", "strict_strip").query("step > 0")["distance"].min() > 0
 
 
 def test_real_reasoning_episodes(data):

@@ -69,7 +69,7 @@ class LensModel(LocalModel):
 
     def _open(self) -> None:
         loaded = self._load()
-        self._lent = isinstance(loaded, TransformerBridge)
+        self._lent = isinstance(loaded, TransformerBridge)  # whether the user has had the bridge in their hands
         hf = loaded.original_model if self._lent else loaded
         self._load = lambda: hf
         super()._open()
@@ -84,7 +84,7 @@ class LensModel(LocalModel):
         return fingerprint(own)
 
     def _modules(self) -> list[torch.nn.Module]:
-        return [*self._hf.modules(), *self._bridge.modules()]
+        return [*self._hf.modules(), *(self._bridge.modules() if self._lent else ())]
 
     def _active(self) -> Any:
         changed = self._lent and (has_user_hooks(self._bridge.modules()) or self._bridge_weights() != self._own_weights)

@@ -117,7 +117,7 @@ def findings(curve: pd.DataFrame, factors: pd.DataFrame, noise: pd.DataFrame) ->
     if _EMPTY_EXCHANGE in at_one and "strip" in at_one:
         ratio = points.loc[(_EMPTY_EXCHANGE, 1), "mean"] / points.loc[("strip", 1), "mean"]
         verdict = (
-            "So a distance of this order needs no plan: any text in that place gives one."
+            "So a distance of this order needs no plan in the text."
             if ratio >= 0.5
             else "So neutral text alone does not give a distance of that size."
         )

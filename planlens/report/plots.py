@@ -26,7 +26,8 @@ def plot_decay(curve: pd.DataFrame, ax: Axes | None = None, *, log: bool = False
     for label, rows, style in _series(curve, "offset"):
         draw_band(ax, rows["offset"], rows, label, style)
     offsets = sorted(curve["offset"].unique())
-    ticks = [o for o in offsets if len(offsets) <= 14 or o == 1 or o % (5 * (len(offsets) // 60 + 1)) == 0]
+    stride = int(offsets[-1] - offsets[0]) // 10 + 1  # labels need room, and +1 always gets one
+    ticks = [offset for offset in offsets if (offset - 1) % stride == 0]
     counts = curve.groupby("offset")["episodes"].max()
     ax.set_xticks(ticks, [f"{int(o):+d}\n{counts[o]}".replace("+0", "0").replace("-", "−") for o in ticks])
     ax.set(xlabel="Steps from the plan, and number of episodes", ylabel="Distance (1 − cosine)")

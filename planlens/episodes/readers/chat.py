@@ -16,7 +16,7 @@ def read(record: Any, default_id: str) -> list[Episode]:
         return [Episode(default_id, tuple(record), format="messages")]
     if not isinstance(record, Mapping) or "messages" not in record:
         return []
-    if record.get("planlens_format", FORMAT_VERSION) != FORMAT_VERSION:
+    if str(record.get("planlens_format") or FORMAT_VERSION) != str(FORMAT_VERSION):
         raise PlanlensError(f"it is in episode format {record['planlens_format']}: upgrade planlens to read it")
     return [build(record, record["messages"], default_id, "planlens")]
 
