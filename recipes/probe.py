@@ -15,6 +15,7 @@ import planlens as pl
 
 # Llama-3.1-70B on 80 ALFWorld tasks, at L32.
 PAPER = {"r2": 0.875, "auroc": 0.999, "precision": 0.985, "recall": 0.825, "r2_of_step": 0.978}
+PENALTIES = [1, 1e2, 1e4, 1e6]
 
 
 def events(path: str) -> dict[str, int | None]:
@@ -31,6 +32,7 @@ def main(args: argparse.Namespace) -> None:
     states, signal = common.plan_signal(run, args.condition)
     ours = pl.evaluate_probe(states, signal, tau=args.tau, alpha=args.alpha)
     papers = pl.evaluate_probe(states, signal, tau="best_f1", alpha=args.alpha, protocol="paper")
+    tuned = pl.evaluate_probe(states, signal, tau=args.tau, alpha=PENALTIES)
     ours.probe.save(args.out / "probe.safetensors")
 
     report = pl.Report("A probe for the plan signal")
@@ -53,6 +55,12 @@ def main(args: argparse.Namespace) -> None:
         summary["lead_time"] = ours.lead_time(args.events)
         report.table(summary["lead_time"], "Early warning: the first step called inactive, against your events.")
 
+    report.heading("With the penalty chosen inside the folds")
+    report.text(f"The same folds, each choosing α among {', '.join(f'{alpha:g}' for alpha in PENALTIES)}.")
+    report.text(*tuned.verdict)
+    report.table(tuned.table())
+    report.figure("tuned", pl.plot_probe_sweep(tuned, metric="r2_within_step"), "Each layer on its own.")
+
     report.heading("Under the paper's protocol")
     report.text("Rows are dealt into folds at random, those before the plan included, and τ is chosen by best F1.")
     report.text(*papers.verdict)
@@ -62,8 +70,8 @@ def main(args: argparse.Namespace) -> None:
         pd.DataFrame(beside, columns=["score", "the paper", "here, its protocol", "here, by task"]),
         "The paper's figures are for Llama-3.1-70B on its own episodes.",
     )
-    report.save(args.out, summary | {"paper_protocol": papers.summary()})
-    print(ours)
+    report.save(args.out, summary | {"tuned_alpha": tuned.summary(), "paper_protocol": papers.summary()})
+    print(f"{ours}\n\nWith the penalty chosen inside the folds:\n{tuned}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.model_selection import GridSearchCV, PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from synthetic import world
@@ -42,8 +42,9 @@ def test_a_planted_direction_is_recovered(kind):
 
 
 @pytest.mark.parametrize("name", ["clock", "exact clock"])
-def test_a_pure_clock_is_flagged(name):
-    result = pl.evaluate_probe(*world(name)[:2])
+@pytest.mark.parametrize("alpha", [1, [1, 1e2, 1e4, 1e6]])
+def test_a_pure_clock_is_flagged(name, alpha):
+    result = pl.evaluate_probe(*world(name)[:2], alpha=alpha)
     assert result.score("auroc") > 0.9 and result.score("r2_of_step") > 0.5
     assert result.beats_clock is False and "no better than a clock" in str(result)
 
@@ -86,6 +87,21 @@ def test_ridge_predictions_equal_scikit_learns(width, scale):
     np.testing.assert_allclose(
         result.probe.predict(states), model.fit(states.at(1), labels).predict(states.at(1)), atol=1e-6
     )
+
+
+def test_a_penalty_is_chosen_inside_each_fold_as_a_grid_search_would():
+    states, labels, _ = world("planted", width=200)
+    alphas, x = [1.0, 300.0, 1e6], states.at(1)
+    result = pl.evaluate_probe(states, labels, alpha=alphas, shuffles=2)
+    folds = lines(result)["fold"].to_numpy()
+    for fold in range(5):
+        train, test = folds != fold, folds == fold
+        search = GridSearchCV(
+            Ridge(), {"alpha": alphas}, scoring="neg_mean_squared_error", cv=PredefinedSplit(folds[train])
+        )
+        np.testing.assert_allclose(lines(result)["value"][test], search.fit(x[train], labels[train]).predict(x[test]))
+    assert result.probe.training["alpha"] == pl.fit_probe(states, labels, alpha=alphas).training["alpha"] == 300
+    assert result.score("r2_within_step") > pl.evaluate_probe(states, labels, shuffles=0).score("r2_within_step") + 0.1
 
 
 def test_logistic_probabilities_equal_scikit_learns():
@@ -140,10 +156,10 @@ def test_tau_calibration_and_the_clock_are_fitted_on_the_training_rows():
 @pytest.mark.parametrize(("kind", "tau"), [("ridge", "best_f1"), ("logistic", "median"), ("mean_difference", 0.0)])
 def test_a_folds_own_labels_change_none_of_its_predictions(kind, tau):
     states, labels, _ = world("noise", layers=4)
-    before = pl.evaluate_probe(states, labels, kind=kind, tau=tau, shuffles=0).predictions
+    before = pl.evaluate_probe(states, labels, kind=kind, tau=tau, alpha=[1, 300], shuffles=0).predictions
     held_out = (before["fold"] == 0).to_numpy()
     changed = np.where(held_out[: len(labels)], 3 * states.at(2)[:, 0] + 1, labels)
-    after = pl.evaluate_probe(states, changed, kind=kind, tau=tau, shuffles=0).predictions
+    after = pl.evaluate_probe(states, changed, kind=kind, tau=tau, alpha=[1, 300], shuffles=0).predictions
     np.testing.assert_allclose(after["probability"][held_out], before["probability"][held_out], atol=1e-9)
     assert not np.allclose(after["probability"][~held_out], before["probability"][~held_out])
 
@@ -236,6 +252,7 @@ def test_bad_input_gets_an_error_and_never_a_score(planted):
         ((states, "episode"), {}, "must be numbers"),
         ((states.values, labels), {}, "give Activations"),
         ((states, labels), {"kind": "forest"}, "unknown kind"),
+        ((states, labels), {"alpha": [1, 0]}, "above 0"),
         ((states, labels), {"tau": "high"}, "cannot use tau"),
         ((states, labels), {"layers": [7]}, "was not read"),
     ]:

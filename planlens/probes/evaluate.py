@@ -1,7 +1,5 @@
 """Scoring a probe out of fold, beside the baselines that could explain it away."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,8 +9,10 @@ from planlens.activations.cache import Activations
 from planlens.errors import PlanlensError
 from planlens.layers import Layer
 from planlens.probes import baselines, scores
-from planlens.probes.dataset import Dataset, step_column
+from planlens.probes.dataset import Dataset
 from planlens.probes.fit import Method, final_probe, out_of_fold
+from planlens.probes.learners import Alpha
+from planlens.probes.nested import LayerValues, Questions, gather, layer_values
 from planlens.probes.results import Evaluation
 from planlens.probes.thresholds import Calibration, Tau
 
@@ -24,7 +24,7 @@ def evaluate_probe(
     kind: str = "ridge",
     layers: Any = None,
     tau: Tau = None,
-    alpha: float = 1.0,
+    alpha: Alpha = 1.0,
     scale: bool = False,
     folds: int = 5,
     protocol: str = "grouped",
@@ -33,7 +33,7 @@ def evaluate_probe(
 ) -> Evaluation:
     """Cross-validate a linear probe, sweep its layers, and test whether it is only a clock.
 
-    The layer, τ and calibration are all chosen inside each training set.
+    The layer, the penalty, τ and calibration are all chosen inside each training set.
 
     Args:
         activations: The states. Baselines use the rows' `offset` or `step`, `tokens` and `text`.
@@ -43,7 +43,7 @@ def evaluate_probe(
         layers: The layers to choose among; by default all that were read.
         tau: Labels above it are active. A number, `"median"`, `"quantile:Q"`, `"best_f1"`, or a function
             of the training labels. By default `"quantile:0.8"`, and nothing for labels of two values.
-        alpha: The penalty of ridge, or 1/C of logistic regression.
+        alpha: The penalty of ridge, or 1/C of logistic regression. Of a list, each fold chooses one.
         scale: Scale each coordinate to unit variance. States are always centred.
         protocol: `"grouped"` keeps a task's episodes in one fold and leaves out rows with an offset
             under 1. `"paper"` deals all rows into folds at random.
@@ -56,45 +56,12 @@ def evaluate_probe(
     return evaluate(data, Method.of(data, kind, alpha, scale, tau), shuffles, seed)
 
 
-@dataclass
-class _LayerValues:
-    """One layer's predictions. Column 0 is the probe's, and the others are `_Questions`'."""
-
-    outer: np.ndarray  # for every row, from the other folds
-    inner: list[np.ndarray]  # for each fold, its training rows from their own folds
-    shuffled: np.ndarray | None  # [row, shuffle]
-
-
-class _Questions:
-    """What else ridge is asked to read from the state: what each control leaves over, and the step itself."""
-
-    def __init__(self, data: Dataset) -> None:
-        self.asked: dict[str, tuple[np.ndarray, baselines.Baseline]] = {}
-        self._known: dict[bytes, np.ndarray] = {}
-        self._rows = np.arange(len(data.labels))
-        for name, control in [("r2_within_step", baselines.clock(data)), ("r2_controlled", baselines.controls(data))]:
-            if control is not None:
-                self.asked[name] = data.labels, control
-        if (column := step_column(data.rows)) is not None:
-            steps = data.rows[column].to_numpy(float)
-            self.asked["r2_of_step"] = steps, lambda train, test: np.full(len(test), steps[train].mean())
-        self.truth = np.array([truth for truth, _ in self.asked.values()]).reshape(-1, len(self._rows)).T
-
-    def given(self, train: np.ndarray) -> np.ndarray:
-        """What the controls fitted on `train` say of every row, as [row, question]."""
-        key = train.tobytes()
-        if key not in self._known:
-            said = [control(train, self._rows) for _, control in self.asked.values()]
-            self._known[key] = np.array(said).reshape(-1, len(self._rows)).T
-        return self._known[key]
-
-
 def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluation:
     splits, labels, everything = data.splits(), data.labels, np.arange(len(data.labels))
-    questions, sources = _Questions(data), data.shuffles(shuffles, seed)
+    questions, sources = Questions(data), data.shuffles(shuffles, seed)
     # Logistic regression needs a fit for each shuffle, so it gets them at the chosen layers only.
     swept = sources[:, :0] if method.kind == "logistic" else sources
-    by_layer = {layer: _layer_values(data, method, layer, questions, swept) for layer in data.layers}
+    by_layer = {layer: layer_values(data, method, layer, questions, swept) for layer in data.layers}
 
     chosen, taus, calibrations = zip(
         *(
@@ -107,7 +74,7 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
     active = labels > tau
     if active.all() or not active.any():
         raise PlanlensError("the held-out rows have one class only at this τ: choose another, or add episodes")
-    values = _gather(data, lambda fold, train, test: by_layer[chosen[fold]].outer[test, 0])
+    values = gather(data, lambda fold, train, test: by_layer[chosen[fold]].outer[test, 0])
     frames = {
         "probe": _predictions(data, tau, values, calibrations, method.kind == "ridge"),
         "isotonic": _predictions(data, tau, values, calibrations, False, isotonic=True),
@@ -131,11 +98,14 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
         if (done := by_layer[chosen[fold]].shuffled) is not None:
             return done[test]
         targets = method.targets(data, train)[sources[train]]
-        return method.learner(data, chosen[fold]).predict(method.kind, train, test, targets)
+        return method.learner(data, chosen[fold]).predict(
+            method.kind, by_layer[chosen[fold]].alphas[fold], train, test, targets
+        )
 
-    null = _null(data, method, sources, tau, _gather(data, shuffled_at_the_chosen_layer)) if shuffles else {}
+    null = _null(data, method, sources, tau, gather(data, shuffled_at_the_chosen_layer)) if shuffles else {}
     lines = [("shuffled", metric, *scores.null_range(samples)) for metric, samples in null.items()]
     observed = metrics["probe", "auroc"](np.ones((1, len(labels))))[0]
+    candidates = {(layer, a): values for layer, found in by_layer.items() for a, values in found.by_alpha.items()}
     return Evaluation(
         scores=pd.concat([table, pd.DataFrame(lines, columns=table.columns)], ignore_index=True) if lines else table,
         predictions=pd.concat([rows.assign(predictor=name) for name, rows in frames.items()], ignore_index=True),
@@ -144,56 +114,21 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
         p_value=scores.p_value(observed, null.get("auroc", np.empty(0))),
         sweep=_sweep(data, method, by_layer, questions, sources, tau, bootstrap),
         chosen_layers=list(chosen),
-        probe=final_probe(data, method, {layer: found.outer[:, 0] for layer, found in by_layer.items()}, seed),
+        probe=final_probe(data, method, candidates, seed),
         held_fixed=baselines.held_fixed(data.rows),
         _groups=data.groups,
     )
-
-
-def _gather(data: Dataset, predict: Callable[[int, np.ndarray, np.ndarray], Any]) -> np.ndarray:
-    """`predict(fold, train, test)` for each fold, in the rows' order."""
-    return out_of_fold(data, np.arange(len(data.labels)), lambda train, test: predict(data.folds[test[0]], train, test))
-
-
-def _layer_values(
-    data: Dataset, method: Method, layer: Layer, questions: _Questions, sources: np.ndarray
-) -> _LayerValues:
-    learner, everything, width = method.learner(data, layer), np.arange(len(data.labels)), 1 + len(questions.asked)
-    done: dict[bytes, np.ndarray] = {}
-
-    def predict(train: np.ndarray, test: np.ndarray, targets: np.ndarray, sources: np.ndarray) -> np.ndarray:
-        """The probe's value, then the questions' answers, then the values under shuffled labels."""
-        given = questions.given(train)
-        own, left = targets[np.c_[train, sources[train]]], (questions.truth - given)[train]
-        if method.kind == "ridge":  # one solve serves every column, and both inner folds that share its rows
-            if (key := train.tobytes()) not in done:
-                rest = np.setdiff1d(everything, train)
-                done[key] = np.empty((len(everything), left.shape[1] + own.shape[1]))
-                done[key][rest] = learner.predict("ridge", train, rest, np.c_[left, own])
-            answers, values = np.split(done[key][test], [left.shape[1]], axis=1)
-        else:
-            values = learner.predict(method.kind, train, test, own)
-            answers = learner.predict("ridge", train, test, left) if questions.asked else given[test]
-        return np.c_[values[:, 0], given[test] + answers, values[:, 1:]]
-
-    def inner(within: np.ndarray) -> np.ndarray:
-        targets = method.targets(data, within)
-        return out_of_fold(data, within, lambda train, test: predict(train, test, targets, sources[:, :0]))
-
-    outer = _gather(data, lambda fold, train, test: predict(train, test, method.targets(data, train), sources))
-    shuffled = outer[:, width:] if sources.shape[1] else None
-    return _LayerValues(outer[:, :width], [inner(train) for train, _ in data.splits()], shuffled)
 
 
 def _predictions(
     data: Dataset, tau: np.ndarray, values: np.ndarray, calibrations: Any, in_units: bool, isotonic: bool = False
 ) -> pd.DataFrame:
     """`value` is in the labels' units where there is one, and `score` ranks the rows across folds."""
-    probability = _gather(data, lambda fold, train, test: calibrations[fold].probability(values[test], isotonic))
+    probability = gather(data, lambda fold, train, test: calibrations[fold].probability(values[test], isotonic))
     if isotonic:
         score = probability
     else:
-        score = values if in_units else _gather(data, lambda fold, _, test: calibrations[fold].log_odds(values[test]))
+        score = values if in_units else gather(data, lambda fold, _, test: calibrations[fold].log_odds(values[test]))
     names = [name for name in ("episode", "step", "offset") if name in data.rows]
     return data.rows[names].assign(
         row=data.kept,
@@ -211,13 +146,13 @@ def _difference(a: scores.Metric, b: scores.Metric) -> scores.Metric:
     return lambda weights: a(weights) - b(weights)
 
 
-def _answer(data: Dataset, questions: _Questions, index: int, values: np.ndarray) -> scores.Metric:
-    given = _gather(data, lambda fold, train, test: questions.given(train)[test, index])
+def _answer(data: Dataset, questions: Questions, index: int, values: np.ndarray) -> scores.Metric:
+    given = gather(data, lambda fold, train, test: questions.given(train)[test, index])
     return scores.r2_beyond(questions.truth[:, index], given, values)
 
 
 def _answers(
-    data: Dataset, questions: _Questions, by_layer: dict[Layer, _LayerValues]
+    data: Dataset, questions: Questions, by_layer: dict[Layer, LayerValues]
 ) -> dict[tuple[str, str], scores.Metric]:
     """Each question is answered at the layer that answers it best inside the fold."""
 
@@ -227,7 +162,7 @@ def _answers(
             best = min(by_layer.values(), key=lambda found: np.square(found.inner[fold][:, 1 + index] - truth).sum())
             return best.outer[test, 1 + index]
 
-        return _gather(data, predict)
+        return gather(data, predict)
 
     return {
         ("probe", name): _answer(data, questions, i, at_the_best_layer(i)) for i, name in enumerate(questions.asked)
@@ -246,8 +181,8 @@ def _null(
 def _sweep(
     data: Dataset,
     method: Method,
-    by_layer: dict[Layer, _LayerValues],
-    questions: _Questions,
+    by_layer: dict[Layer, LayerValues],
+    questions: Questions,
     sources: np.ndarray,
     tau: np.ndarray,
     bootstrap: scores.Bootstrap,

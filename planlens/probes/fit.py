@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
@@ -10,43 +10,47 @@ from sklearn.metrics import roc_auc_score
 from planlens.activations.cache import Activations
 from planlens.layers import Layer
 from planlens.probes.dataset import Dataset, group_column
-from planlens.probes.learners import Learner, check_kind
+from planlens.probes.learners import Alpha, Learner, penalties
 from planlens.probes.probe import Probe
 from planlens.probes.thresholds import BEST_F1, Calibration, Tau, fit_tau, resolve_tau
+
+Choice = TypeVar("Choice")
 
 
 @dataclass(frozen=True)
 class Method:
     kind: str
-    alpha: float
+    alphas: tuple[float, ...]
     scale: bool
     tau: Tau
 
     @classmethod
-    def of(cls, data: Dataset, kind: str, alpha: float, scale: bool, tau: Tau) -> "Method":
-        check_kind(kind, alpha)
-        method = cls(kind, alpha, scale, resolve_tau(tau, data.labels, kind))
+    def of(cls, data: Dataset, kind: str, alpha: Alpha, scale: bool, tau: Tau) -> "Method":
+        method = cls(kind, penalties(kind, alpha), scale, resolve_tau(tau, data.labels, kind))
         if method.tau != BEST_F1:  # fail now, and not after the sweep
             for train, _ in data.splits():
                 fit_tau(method.tau, data.labels[train])
         return method
 
     def learner(self, data: Dataset, layer: Layer) -> Learner:
-        return Learner(data.states(layer), self.alpha, self.scale)
+        return Learner(data.states(layer), self.scale)
 
     def targets(self, data: Dataset, train: np.ndarray) -> np.ndarray:
         """What to fit for every row: the labels, or their classes by the τ of the rows `train`."""
         return data.labels if self.kind == "ridge" else data.labels > fit_tau(self.tau, data.labels[train])
 
-    def choose(self, labels: np.ndarray, values: dict[Layer, np.ndarray]) -> tuple[Layer, float, Calibration]:
-        """The best layer by out-of-fold `values` for these labels, with its τ and calibration."""
+    def best(self, labels: np.ndarray, values: dict[Choice, np.ndarray]) -> Choice:
+        """The choice whose out-of-fold `values` fit these labels best."""
         if self.kind == "ridge":
-            layer = min(values, key=lambda layer: np.square(values[layer] - labels).sum())
-        else:
-            active = labels > fit_tau(self.tau, labels)
-            layer = max(values, key=lambda layer: roc_auc_score(active, values[layer]))
-        tau = fit_tau(self.tau, labels, values[layer])
-        return layer, tau, Calibration.fit(self.kind, values[layer], labels, tau)
+            return min(values, key=lambda choice: np.square(values[choice] - labels).sum())
+        active = labels > fit_tau(self.tau, labels)
+        return max(values, key=lambda choice: roc_auc_score(active, values[choice]))
+
+    def choose(self, labels: np.ndarray, values: dict[Choice, np.ndarray]) -> tuple[Choice, float, Calibration]:
+        """The best choice, with its τ and calibration."""
+        choice = self.best(labels, values)
+        tau = fit_tau(self.tau, labels, values[choice])
+        return choice, tau, Calibration.fit(self.kind, values[choice], labels, tau)
 
 
 def out_of_fold(data: Dataset, within: np.ndarray, predict: Callable[[np.ndarray, np.ndarray], Any]) -> np.ndarray:
@@ -63,7 +67,7 @@ def fit_probe(
     kind: str = "ridge",
     layers: Any = None,
     tau: Tau = None,
-    alpha: float = 1.0,
+    alpha: Alpha = 1.0,
     scale: bool = False,
     folds: int = 5,
     protocol: str = "grouped",
@@ -73,26 +77,26 @@ def fit_probe(
     data = Dataset.of(activations, labels, layers, folds, protocol, seed)
     method, everything = Method.of(data, kind, alpha, scale, tau), np.arange(len(data.labels))
 
-    def values(layer: Layer) -> np.ndarray:
-        learner = method.learner(data, layer)
-        return out_of_fold(
-            data,
-            everything,
-            lambda train, test: learner.predict(kind, train, test, method.targets(data, train)[train, None]),
-        )[:, 0]
+    def fitted(learner: Learner, alpha: float) -> np.ndarray:
+        def predict(train: np.ndarray, test: np.ndarray) -> np.ndarray:
+            return learner.predict(kind, alpha, train, test, method.targets(data, train)[train, None])[:, 0]
 
-    return final_probe(data, method, {layer: values(layer) for layer in data.layers}, seed)
+        return out_of_fold(data, everything, predict)
+
+    learners = ((layer, method.learner(data, layer)) for layer in data.layers)
+    values = {(layer, penalty): fitted(learner, penalty) for layer, learner in learners for penalty in method.alphas}
+    return final_probe(data, method, values, seed)
 
 
-def final_probe(data: Dataset, method: Method, values: dict[Layer, np.ndarray], seed: int) -> Probe:
-    """Fit on every row, given each layer's out-of-fold values."""
-    layer, tau, calibration = method.choose(data.labels, values)
+def final_probe(data: Dataset, method: Method, values: dict[tuple[Layer, float], np.ndarray], seed: int) -> Probe:
+    """Fit on every row, given the out-of-fold values of each layer and penalty."""
+    (layer, alpha), tau, calibration = method.choose(data.labels, values)
     everything, unit = np.arange(len(data.labels)), group_column(data.rows)
-    weights, biases = method.learner(data, layer).fit(
-        method.kind, everything, method.targets(data, everything)[:, None]
-    )
+    targets = method.targets(data, everything)[:, None]
+    weights, biases = method.learner(data, layer).fit(method.kind, alpha, everything, targets)
     training = {
-        "alpha": method.alpha,
+        "alpha": alpha,
+        "alphas": list(method.alphas),
         "scale": method.scale,
         "tau": tau if callable(method.tau) else method.tau,
         "protocol": data.protocol,

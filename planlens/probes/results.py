@@ -114,14 +114,16 @@ class Evaluation(Scored):
             return [f"{clock} and gives the labels exactly, so the probe is no better than a clock."]
         within = f"With the step held fixed, the state explains R² = {self._text('r2_within_step')} of what is left"
         if not self.beats_clock:
-            return [f"{clock}. {within}: the probe is no better than a clock."]
+            fixed = len(self.probe.training["alphas"]) == 1
+            advice = "A fixed penalty can overfit and miss what the state holds: let the folds choose among several."
+            return [f"{clock}. {within}: the probe is no better than a clock.", *[advice] * fixed]
         said = [f"{clock}. {within}, so the state holds more than the step."]
         if not self._line("auroc_gain", CLOCK)[1] > 0:
             said.append("Even so, at telling active rows from the others the probe is no better than a clock.")
         if self.held_fixed:
             remains = "Something remains" if self._line("r2_controlled")[1] > 0 else "Nothing clearly remains"
-            fixed = " and ".join(self.held_fixed)
-            said.append(f"{remains} with {fixed} held fixed as well: R² = {self._text('r2_controlled')}.")
+            others = " and ".join(self.held_fixed)
+            said.append(f"{remains} with {others} held fixed as well: R² = {self._text('r2_controlled')}.")
         return said
 
     def summary(self) -> dict[str, Any]:
@@ -132,6 +134,7 @@ class Evaluation(Scored):
             **{f"{m}_isotonic": self.score(m, "isotonic") for m in ("f1", "brier", "ece")},
             **{key: getattr(self, key) for key in ("p_value", "tau", "positive_share", "beats_clock", "chosen_layers")},
             "layer": self.probe.layer,
+            "alpha": self.probe.training["alpha"],
             "rows": len(self._groups),
             "groups": int(self._groups.max()) + 1,
         }

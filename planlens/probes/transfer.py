@@ -53,7 +53,7 @@ def transfer_probe(
         data = Dataset.of(unseen, data.labels[~seen], None, folds, training["protocol"], seed)
     values = probe.predict(data.states(layer))
 
-    method = Method.of(data, probe.kind, training["alpha"], training["scale"], training["tau"] if tau is None else tau)
+    method = Method.of(data, probe.kind, training["alphas"], training["scale"], training["tau"] if tau is None else tau)
     own = evaluate(data, method, 0, seed)
     rows = own.predictions.query("predictor == 'probe'").drop(columns="predictor")
     active, everything = rows["active"].to_numpy(), np.arange(len(values))
@@ -82,7 +82,7 @@ def transfer_probe(
     null = scores.each_column(scores.auroc, active[sources], np.broadcast_to(values[:, None], sources.shape))
     shuffled = pd.DataFrame([("shuffled", "auroc", *scores.null_range(null))], columns=table.columns)
     targets = method.targets(data, everything)[np.c_[everything, sources[:, :_CHANCE_PROBES]]]
-    directions = method.learner(data, layer).fit(probe.kind, everything, targets)[0]
+    directions = method.learner(data, layer).fit(probe.kind, training["alpha"], everything, targets)[0]
     with np.errstate(invalid="ignore"):  # a shuffle with one class has no direction
         angles = _degrees(directions @ probe.direction / np.linalg.norm(directions, axis=1))
     half = (len(probe.weights) - 1) / 2  # the cosine of a random direction is a Beta(half, half) on -1 to 1

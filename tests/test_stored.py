@@ -1,0 +1,33 @@
+"""Files in each released format must open, whole, in every later release. Never make these again."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from helpers import short_episode
+
+import planlens as pl
+
+V1 = Path(__file__).parent / "stored" / "v1"
+
+
+def test_episodes():
+    expected = pl.read_episodes([short_episode("a"), short_episode("b", "Heat the egg.")])
+    assert pl.read_episodes(V1 / "episodes.jsonl") == expected
+
+
+def test_a_run():
+    run, signal = pl.load_run(V1 / "run"), pd.read_csv(V1 / "run/signal.csv")
+    assert run.skipped.empty and len(run.noise_floor) == 4 and list(run.episodes["swap_donor"]) == ["b", "a"]
+    pd.testing.assert_frame_equal(run.signal.astype({"layer": str})[signal.columns], signal)
+    pd.testing.assert_frame_equal(run.behaviour, pd.read_csv(V1 / "run/behaviour.csv"))
+    from_states = pl.paired_diff(run.activations(), run.activations("swap")).distances
+    np.testing.assert_allclose(from_states["distance"], signal.query("condition == 'swap'")["distance"], atol=1e-12)
+
+
+def test_activations_and_a_probe():
+    states, probe = pl.load_activations(V1 / "activations.safetensors"), pl.load_probe(V1 / "probe.safetensors")
+    assert states.values.shape == (3, 2, 2) and list(states.rows["episode"]) == ["e0"] * 3
+    np.testing.assert_allclose(probe.predict(states), states.rows["value"])
+    np.testing.assert_allclose(probe.probability(states), states.rows["probability"])
+    np.testing.assert_allclose(probe.probability(states, isotonic=True), states.rows["isotonic"])
