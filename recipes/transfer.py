@@ -39,7 +39,9 @@ def main(args: argparse.Namespace) -> None:
         target = common.saved(args, args.target) or common.replay(
             args, common.episodes(args.target, "lookup"), args.out / "target", 10, **options
         )
-        result = pl.transfer_probe(pl.fit_probe(states, signal, tau=args.tau), *common.plan_signal(target))
+        result = pl.transfer_probe(
+            pl.fit_probe(states, signal, tau=args.tau, alpha=args.alpha), *common.plan_signal(target)
+        )
         summary["domain"] = section(report, "domain", result, target)
 
     if other:
@@ -54,7 +56,9 @@ def main(args: argparse.Namespace) -> None:
         theirs, their_signal = common.plan_signal(target)
         # Half of the other model's tasks are held out: neither the probe nor the map sees them.
         held_out = sorted(theirs.rows["task_id"].unique())[::2]
-        probe = pl.fit_probe(states.select(~states.rows["task_id"].isin(held_out)), signal, tau=args.tau)
+        probe = pl.fit_probe(
+            states.select(~states.rows["task_id"].isin(held_out)), signal, tau=args.tau, alpha=args.alpha
+        )
         if theirs.values.shape[2:] != states.values.shape[2:]:
             probe = pl.map_probe(probe, states, theirs)
         result = pl.transfer_probe(probe, theirs.select(task_id=held_out), their_signal)
@@ -92,4 +96,5 @@ if __name__ == "__main__":
     parser.add_argument("--target-guard-after", type=int, help="steps before the guard there (the paper: 4)")
     parser.add_argument("--other-model", help="a second model, to read the source's episodes")
     parser.add_argument("--tau", type=common.tau, help="a number, median, quantile:Q (default 0.8) or best_f1")
+    parser.add_argument("--alpha", type=float, nargs="+", default=1.0, help="the penalty, or several to choose among")
     common.run(main, parser)

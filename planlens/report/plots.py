@@ -120,6 +120,6 @@ def _series(table: pd.DataFrame, along: str) -> Iterator[tuple[str, pd.DataFrame
     groups = list(table.groupby(keys, sort=False, dropna=False))
     labels = [", ".join(map(str, values)) for values, _ in groups]
     taken = {_USUAL.index(label) for label in labels if label in _USUAL}
-    free = (style for style in [6, 7, 5, *range(5), *range(8, 8 + len(labels))] if style not in taken)
+    free = (style for style in [6, 7, 5] * bool(taken) + [*range(5), *range(8, 8 + len(labels))] if style not in taken)
     for label, (_, rows) in zip(labels, groups, strict=True):
         yield label, rows, _USUAL.index(label) if label in _USUAL else next(free)
