@@ -106,3 +106,9 @@ def test_real_reasoning_episodes(data):
         assert [strict.messages[i].content for i in strict.steps] == [
             re.sub(r"(?s).*</think>\s*", "", t) for t in turns
         ]
+
+
+def test_instructions_that_quote_the_tags_are_not_taken_for_dropped_reasoning(model):
+    record = short_episode()
+    record["messages"][1]["content"] += " Write <think> a </think>, act, then <think> b </think>."
+    assert pl.replay(model, record, conditions=["strip"]).notes == []

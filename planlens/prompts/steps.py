@@ -95,7 +95,8 @@ def dropped_text(episode: Episode, texts: Sequence[str]) -> set[str]:
 
 
 def dropped_reasoning(messages: Sequence[Message], prompt: str) -> list[str]:
-    thoughts = [t for m in messages for t in (m.reasoning, m.content.rpartition("</think>")[0].replace("<think>", ""))]
+    inline = [part for m in messages for part in re.split("</?think>", m.content.rpartition("</think>")[0])]
+    thoughts = [*inline, *(message.reasoning for message in messages)]
     return [thought for thought in thoughts if not shows(prompt, thought)]
 
 

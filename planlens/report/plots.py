@@ -89,6 +89,8 @@ def draw_band(ax: Axes, x: Any, rows: pd.DataFrame, label: str, style: int, valu
     ax.plot(x, rows[value], dashes, color=colour, marker=marker, markersize=3.5, linewidth=1.3, label=as_label(label))
     if "low" in rows:
         ax.fill_between(x, rows["low"], rows["high"], color=colour, alpha=0.18, linewidth=0)
+        if rows["low"].notna().sum() == 1:  # a band needs two points
+            ax.vlines(x, rows["low"], rows["high"], color=colour, alpha=0.5)
 
 
 def as_label(text: Any) -> str:
