@@ -1,7 +1,7 @@
 """The TransformerLens back end.
 
-TransformerLens rewrites the modules that it wraps and forces eager attention, which takes nearly twice
-as long. So the bridge is built on a twin that shares the weights, and the user's model stays as it was.
+TransformerLens rewrites the modules that it wraps and forces eager attention, which is much
+slower. So the bridge is built on a twin that shares the weights, and the user's model stays as it was.
 Passes go through the untouched model unless they need the bridge: for a hook name, for the user's
 own hooks or weight changes on it, or because a bridge is all that we were given.
 """
