@@ -159,7 +159,7 @@ def _jobs(trees: Iterable[Tree], sharing: Sharing, chunk: int) -> Iterator[tuple
         carries = sharing == "tree" and not tree.isolated
         # A job that scores goes through every layer and another may not, so their caches differ.
         start = _reusable(tree, cached) if carries and scoring == any(tree.scored) else 0
-        path = np.append(tree.ancestors(len(tree) - 1), len(tree) - 1) if carries else np.empty(0, int)
+        path = tree.path(len(tree) - 1) if carries else np.empty(0, int)
         cached, scoring = tree.tokens[path], any(tree.scored)
         yield batch, make_job(tree, chunk, start, keep_cache=carries), path
 

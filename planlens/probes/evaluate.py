@@ -86,7 +86,7 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
         ]
         frames[name] = _predictions(data, tau, out_of_fold(data, everything, baseline), fitted, True)
 
-    metrics = {key: metric for name, rows in frames.items() for key, metric in scores.of_predictor(name, rows).items()}
+    metrics = scores.of_predictors(frames)
     for name in baselines.NEEDS:
         if name in frames:
             metrics[name, "auroc_gain"] = _difference(metrics["probe", "auroc"], metrics[name, "auroc"])

@@ -76,12 +76,17 @@ def of_probabilities(active: np.ndarray, probability: np.ndarray) -> dict[str, M
     }
 
 
-def of_predictor(name: str, rows: pd.DataFrame) -> dict[tuple[str, str], Metric]:
-    """Every score that one predictor's lines of a table of predictions allow."""
-    active, probability = rows["active"].to_numpy(bool), rows["probability"].to_numpy()
-    metrics = {"r2": r2(rows["label"].to_numpy(), rows["value"].to_numpy())} if rows["value"].notna().all() else {}
-    metrics |= {"auroc": auroc(active, rows["score"].to_numpy()), **of_probabilities(active, probability)}
-    return {(name, metric): function for metric, function in metrics.items()}
+def of_predictors(frames: dict[str, pd.DataFrame]) -> dict[tuple[str, str], Metric]:
+    """Every score that each predictor's predictions allow."""
+    metrics = {}
+    for name, rows in frames.items():
+        active = rows["active"].to_numpy(bool)
+        if rows["value"].notna().all():
+            metrics[name, "r2"] = r2(rows["label"].to_numpy(), rows["value"].to_numpy())
+        metrics[name, "auroc"] = auroc(active, rows["score"].to_numpy())
+        for metric, function in of_probabilities(active, rows["probability"].to_numpy()).items():
+            metrics[name, metric] = function
+    return metrics
 
 
 def bin_of(probability: np.ndarray) -> np.ndarray:

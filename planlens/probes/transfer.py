@@ -68,9 +68,7 @@ def transfer_probe(
         "probe": rows.assign(value=values if probe.kind == "ridge" else np.nan, score=values, probability=probability),
         "isotonic": rows.assign(value=np.nan, score=recalibrated, probability=recalibrated),
     }
-    metrics = {
-        key: metric for name, lines in frames.items() for key, metric in scores.of_predictor(name, lines).items()
-    }
+    metrics = scores.of_predictors(frames)
     if (steps := step_column(data.rows)) is not None:
         both = pd.DataFrame({"value": values, "label": data.labels})
         centred = both - both.groupby(data.rows[steps]).transform("mean")

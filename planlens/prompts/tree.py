@@ -81,12 +81,13 @@ class Tree:
     def depth(self) -> int:
         return int(self.positions.max()) + 1
 
-    def ancestors(self, node: int) -> np.ndarray:
-        return np.flatnonzero(self.ends[:node] > node)
+    def path(self, node: int) -> np.ndarray:
+        """The nodes from the root down to this one, itself included."""
+        return np.flatnonzero(self.ends[: node + 1] > node)
 
     def prompts(self) -> Iterator[Prompt]:
         for last, read, scored in zip(self.last, self.reads, self.scored, strict=True):
-            yield Prompt(self.tokens[np.append(self.ancestors(last), last)], self.positions[read], scored)
+            yield Prompt(self.tokens[self.path(last)], self.positions[read], scored)
 
     def digest(self) -> str:
         arrays = [self.tokens, self.positions, *self.reads]
