@@ -13,7 +13,9 @@ from planlens.episodes.fields import episode_fields
 from planlens.episodes.io import read_episodes
 from planlens.episodes.readers.chat import is_message
 from planlens.errors import PlanlensError, warn
+from planlens.hashing import derive_seed
 from planlens.models.base import Model
+from planlens.models.decoding import Decoding
 from planlens.models.load import load_model
 from planlens.progress import token_bar
 from planlens.prompts.steps import (
@@ -111,14 +113,10 @@ def generate(
     the prompt's place in the list. The columns are `row`, `text`, `ids` and `finished`, which is False
     where `max_new_tokens` cut the text.
     """
-    if max_new_tokens < 1 or not temperature >= 0:
-        raise PlanlensError("max_new_tokens must be at least 1, and temperature at least 0")
-    model = load_model(model, lazy=True)
-    ids = [_ids(model, item, index, extra=max_new_tokens) for index, item in enumerate(_items(prompts))]
-    lines = [
-        (index, model.tokenizer.decode(new), new, len(new) < max_new_tokens)
-        for index, new in enumerate(model.generate(ids, max_new_tokens, temperature, seed))
-    ]
+    decoding, model = Decoding(max_new_tokens, temperature), load_model(model, lazy=True)
+    starts = [Prompt.last_token(_ids(model, item, i, extra=max_new_tokens)) for i, item in enumerate(_items(prompts))]
+    written = model.generate(starts, [derive_seed(seed, index) for index in range(len(starts))], decoding)
+    lines = [(index, new.text, new.ids, new.finished) for index, new in enumerate(written)]
     return pd.DataFrame(lines, columns=["row", "text", "ids", "finished"])
 
 

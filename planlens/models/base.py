@@ -12,13 +12,15 @@ import numpy as np
 import torch
 
 from planlens.errors import PlanlensError, warn
-from planlens.hashing import derive_seed, digest
+from planlens.hashing import digest
 from planlens.layers import Layer, resolve_layers
 from planlens.models import selfcheck
 from planlens.models.anatomy import SITES, Anatomy, best_sharing
-from planlens.models.jobs import Job, Readout, Tap, generation_batches
+from planlens.models.decoding import Batch, Decoding, Written, like_lengths, make_batch
+from planlens.models.jobs import Job, Readout, Tap
+from planlens.models.memory import Memory
 from planlens.prompts.template import Template
-from planlens.prompts.tree import Tree
+from planlens.prompts.tree import Prompt, Tree
 from planlens.version import __version__
 
 Progress = Callable[[float], Any]  # told how many more of the trees' tokens are done
@@ -122,36 +124,41 @@ class Model(ABC):
         layers: Sequence[Layer],
         progress: Progress = lambda tokens: None,
         folder: Path | None = None,
+        memory: Memory | None = None,
     ) -> Iterator[Readout]:
-        """One readout for each tree, in order. A remote back end keeps its job ids in `folder`."""
+        """One readout for each tree, in order.
+
+        A remote back end keeps its job ids in `folder`. A local one takes what it can from `memory`, and adds to it.
+        """
         self.ready()
-        for readout in self._run(self._checked(trees), [(site, x) for x in layers], progress, folder):
+        for readout in self._run(self._checked(trees), [(site, x) for x in layers], progress, folder, memory):
             if site == "heads":
                 heads = self.config.get_text_config().num_attention_heads
                 readout = replace(readout, states=readout.states.reshape(*readout.states.shape[:2], heads, -1))
             yield readout
 
     def generate(
-        self, prompts: Sequence[np.ndarray], max_new_tokens: int, temperature: float, seed: int
-    ) -> list[list[int]]:
-        """The new ids for each prompt, without the end-of-sequence token."""
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], decoding: Decoding, memory: Memory | None = None
+    ) -> list[Written]:
+        """A continuation of each prompt, which depends on its own seed and not on the other prompts."""
         self.ready()
-        if temperature > 0:
+        if decoding.temperature > 0:
             self._require_scores()
-        rngs = [np.random.default_rng(derive_seed(seed, index)) for index in range(len(prompts))]
-        draws = np.array([1 - rng.random(max_new_tokens) for rng in rngs])
         eos = sorted({*self._eos, self.tokenizer.eos_token_id} - {None})
         pad = eos[0] if eos else 0
-        groups = generation_batches(prompts, draws, self._generation_tokens(), pad)
+        groups = like_lengths(prompts, decoding.max_new_tokens, self._generation_tokens())
+        grouped = [[prompts[i] for i in group] for group in groups]
+        batches = [make_batch([prompts[i] for i in g], [seeds[i] for i in g], decoding, pad) for g in groups]
         # Greedy decoding of the raw logits, whatever the checkpoint's own settings are.
         options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-        options |= {"max_new_tokens": max_new_tokens, "pad_token_id": pad}
-        outputs = self._generate([b for _, b in groups], {**options, "eos_token_id": eos or None}, temperature)
-        new: list[list[int]] = [[] for _ in prompts]
-        for (indices, batch), output in zip(groups, outputs, strict=True):
-            for index, ids in zip(indices, output[:, batch["ids"].shape[1] :].tolist(), strict=True):
-                new[index] = ids[: next((i for i, token in enumerate(ids) if token in eos), None)]
-        return new
+        options |= {"max_new_tokens": decoding.max_new_tokens, "pad_token_id": pad}
+        outputs = self._generate(grouped, batches, {**options, "eos_token_id": eos or None}, decoding, memory)
+        written = {
+            index: Written.of(ids, decoding, eos, self.tokenizer)
+            for group, batch, output in zip(groups, batches, outputs, strict=True)
+            for index, ids in zip(group, output[:, batch["ids"].shape[1] :].tolist(), strict=True)
+        }
+        return [written[index] for index in range(len(prompts))]
 
     @abstractmethod
     def workload(self, trees: Iterable[Tree], taps: list[Tap]) -> Iterator[list[Job]]:
@@ -210,7 +217,7 @@ class Model(ABC):
 
     @abstractmethod
     def _run(
-        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None
+        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None, memory: Memory | None
     ) -> Iterator[Readout]: ...
 
     @abstractmethod
@@ -219,7 +226,12 @@ class Model(ABC):
 
     @abstractmethod
     def _generate(
-        self, batches: list[dict[str, torch.Tensor]], options: dict[str, Any], temperature: float
+        self,
+        prompts: list[list[Prompt]],
+        batches: list[Batch],
+        options: dict[str, Any],
+        decoding: Decoding,
+        memory: Memory | None,
     ) -> list[torch.Tensor]: ...
 
 

@@ -72,6 +72,7 @@ def make_job(tree: Tree, chunk: int, start: int = 0, recompute: int = 0, keep_ca
         "read_nodes": tensor(np.concatenate(tree.reads)),
         "read_rows": tensor(np.repeat(np.arange(len(counts)), counts)),
         "read_counts": tensor(counts).clamp(min=1),
+        "every_block": len(score_nodes) > 0,
         "score_nodes": tensor(score_nodes),
         "score_rows": [tensor(np.searchsorted(score_nodes, nodes[:-1])) for nodes in tree.scores],
         "targets": [tensor(tree.tokens[nodes[1:]]) for nodes in tree.scores],
@@ -100,23 +101,3 @@ def split_result(result: dict[str, Any], parts: Sequence[Sequence[int]]) -> Iter
             raise PlanlensError("the model gave NaN or infinity: load it in float32 or bfloat16, not float16")
         row, pair = row + rows, pair + pairs
         yield readout
-
-
-def generation_batches(
-    prompts: Sequence[np.ndarray], draws: np.ndarray, tokens: int, pad: int
-) -> list[tuple[list[int], dict[str, torch.Tensor]]]:
-    """Prompts of like length, padded on the left, as (their indices, the batch)."""
-    groups: list[list[int]] = []
-    for index in sorted(range(len(prompts)), key=lambda i: -len(prompts[i])):
-        if not groups or (len(groups[-1]) + 1) * (len(prompts[groups[-1][0]]) + draws.shape[1]) > tokens:
-            groups.append([])
-        groups[-1].append(index)
-    result = []
-    for group in groups:
-        ids = torch.full((len(group), len(prompts[group[0]])), pad)
-        mask = torch.zeros_like(ids)
-        for row, index in enumerate(group):
-            ids[row, -len(prompts[index]) :] = torch.from_numpy(prompts[index])
-            mask[row, -len(prompts[index]) :] = 1
-        result.append((group, {"ids": ids, "mask": mask, "draws": torch.from_numpy(draws[group]).float()}))
-    return result

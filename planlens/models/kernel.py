@@ -13,31 +13,39 @@ import torch
 
 
 def run_job(
-    job: dict[str, Any], setup: dict[str, Any], forward: Callable[..., Any], cache: Any = None, held: Any = None
+    job: dict[str, Any],
+    setup: dict[str, Any],
+    forward: Callable[..., Any],
+    cache: Any = None,
+    held: Any = None,
+    visit: Any = None,
 ) -> tuple[dict[str, Any], Any, Any]:
     """Make the job's passes, and give the states read, the key-value cache and the nodes in it.
 
     `forward(step, inputs)` runs the model once. It gives the states at `step["picks"]` for each tap,
     the final states at `step["score_picks"]`, and the cache if `step["keeps_cache"]`.
-    `cache` and `held` may bring the first nodes from an earlier job.
+    `cache` and `held` may bring the first nodes from an earlier job, or a `memory.Visit` any of them.
     """
     sums: list[Any] = []
     finals = []
     for start, stop, past_from_cache, keeps_cache in job["passes"]:
-        ancestors = torch.nonzero(job["ends"][:start] > start)[:, 0]
-        keys = torch.cat([ancestors, torch.arange(start, stop)])
-        nodes = keys[len(ancestors) :] if past_from_cache else keys
-        if past_from_cache:
-            keep_in_cache(cache, torch.searchsorted(held, ancestors))
+        if visit is not None:
+            nodes, keys, cache = visit.recall(start, stop)
         else:
-            cache = setup["cache_class"]() if keeps_cache else None
+            ancestors = torch.nonzero(job["ends"][:start] > start)[:, 0]
+            keys = torch.cat([ancestors, torch.arange(start, stop)])
+            nodes = keys[len(ancestors) :] if past_from_cache else keys
+            if past_from_cache:
+                keep_in_cache(cache, torch.searchsorted(held, ancestors))
+            else:
+                cache = setup["cache_class"]() if keeps_cache else None
         reads = (job["read_nodes"] >= start) & (job["read_nodes"] < stop)
         scores = (job["score_nodes"] >= start) & (job["score_nodes"] < stop)
         step = {
             "keys": keys,
             "nodes": nodes,
-            "picks": job["read_nodes"][reads] - stop + len(nodes),
-            "score_picks": job["score_nodes"][scores] - stop + len(nodes),
+            "picks": torch.searchsorted(nodes, job["read_nodes"][reads]),
+            "score_picks": torch.searchsorted(nodes, job["score_nodes"][scores]),
             "keeps_cache": keeps_cache,
         }
         inputs = {"input_ids": job["tokens"][nodes][None].to(setup["device"]), "use_cache": cache is not None}
@@ -48,6 +56,8 @@ def run_job(
             inputs["attention_mask"] = tree_mask(job, setup, nodes, keys)
         states, final, cache = forward(step, {**inputs, **setup["forward_options"]})
         held = keys
+        if visit is not None:
+            visit.remember(nodes, cache)
         if not sums:
             sums = [torch.zeros(len(job["read_counts"]), *state.shape[1:]) for state in states]
         for total, state in zip(sums, states, strict=True):
@@ -89,6 +99,8 @@ def tree_mask(job: dict[str, Any], setup: dict[str, Any], nodes: Any, keys: Any)
 
 def score_job(job: dict[str, Any], setup: dict[str, Any], finals: Any, unembed: Callable[..., Any]) -> dict[str, Any]:
     """Log-probabilities of the scored tokens, and KL divergences at them. Logits exist a block at a time."""
+    if not job["pairs"]:
+        return {"logprobs": score_tokens(job, setup, finals, unembed), "divergences": []}
     logprobs = [torch.zeros(len(targets)) for targets in job["targets"]]
     divergences = [torch.zeros(len(job["targets"][first])) for first, _ in job["pairs"]]
     followers: dict[int, list[tuple[int, int]]] = {}
@@ -110,6 +122,17 @@ def score_job(job: dict[str, Any], setup: dict[str, Any], finals: Any, unembed: 
             for number, second in followers.get(prompt, []):
                 divergences[number][block] = (p.exp() * (p - distribution(second, block))).sum(-1).cpu()
     return {"logprobs": logprobs, "divergences": divergences}
+
+
+def score_tokens(job: dict[str, Any], setup: dict[str, Any], finals: Any, unembed: Callable[..., Any]) -> list[Any]:
+    """Log-probabilities alone, for which a node that several prompts share needs its logits once."""
+    rows, targets = torch.cat(job["score_rows"]), torch.cat(job["targets"])
+    logprobs = torch.zeros(len(rows))
+    for start in range(0, len(job["score_nodes"]), 64):
+        values = finish_logits(unembed(finals[None, start : start + 64])[0], setup).log_softmax(-1)
+        inside = (rows >= start) & (rows < start + 64)
+        logprobs[inside] = values[rows[inside] - start, targets[inside]].cpu()
+    return [part.clone() for part in logprobs.split([len(some) for some in job["targets"]])]
 
 
 def finish_logits(raw: Any, setup: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ own hooks or weight changes on it, or because a bridge is all that we were given
 import contextlib
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from planlens.errors import PlanlensError
 from planlens.layers import EMBED, FINAL_NORM, Layer
 from planlens.models import kernel, selfcheck
 from planlens.models.anatomy import SITES
+from planlens.models.decoding import Batch, Decoding
 from planlens.models.jobs import Job, Tap
 from planlens.models.local import Forward, LocalModel, fingerprint, has_user_hooks
 
@@ -182,25 +183,20 @@ class LensModel(LocalModel):
             self._axes[name] = axes
         return self._axes[name]
 
-    def _generate(
-        self, batches: list[dict[str, torch.Tensor]], options: dict[str, Any], temperature: float
-    ) -> list[torch.Tensor]:
-        model, setup, outputs = self._active(), self._setup, []
-        for batch in batches:
-            draws = iter(batch["draws"].T)
+    def _decode(self, batch: Batch, options: dict[str, Any], decoding: Decoding) -> torch.Tensor:
+        model, setup, draws = self._active(), self._setup, iter(batch["draws"].T)
 
-            def sample(module: Any, args: Any, raw: Any, draws: Iterator[Any] = draws) -> Any:
-                return kernel.force_sample(raw, setup, temperature, next(draws)) if temperature else raw
+        def sample(module: Any, args: Any, raw: Any) -> Any:
+            return kernel.force_sample(raw, setup, decoding.temperature, next(draws)) if decoding.temperature else raw
 
-            with self._running(), model.get_submodule(self._anatomy.unembed).register_forward_hook(sample):
-                ids, mask = batch["ids"].to(self._device), batch["mask"].to(self._device)
-                outputs.append(model.generate(input_ids=ids, attention_mask=mask, **options).cpu())
-        return outputs
+        with model.get_submodule(self._anatomy.unembed).register_forward_hook(sample):
+            ids, mask = batch["ids"].to(self._device), batch["mask"].to(self._device)
+            return model.generate(input_ids=ids, attention_mask=mask, **options).cpu()
 
 
 def _hooked(model: Any, job: Job, taps: list[Tap], attach: Callable[..., Any], pick: Callable[..., Any]) -> Forward:
     """A forward for the kernel that reads with hooks, and stops as soon as it has read them all."""
-    scoring = len(job["score_nodes"]) > 0
+    scoring = job["every_block"]
 
     def forward(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
         read: dict[int, Any] = {}

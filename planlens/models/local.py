@@ -1,9 +1,12 @@
 """What the back ends that hold the weights in this process have in common."""
 
 import contextlib
+import functools
+import re
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +19,11 @@ from planlens.models import kernel
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import Model, Progress, eos_ids
 from planlens.models.cpu import tuned_cpu
+from planlens.models.decoding import Batch, Decoding
 from planlens.models.jobs import Job, Readout, Tap, batches, make_job, sizes, split_result
+from planlens.models.memory import Memory, Visit
 from planlens.prompts.template import Template
-from planlens.prompts.tree import Sharing, Tree, common_prefix
+from planlens.prompts.tree import Prompt, Sharing, Tree, common_prefix
 
 Forward = Callable[[dict[str, Any], dict[str, Any]], Any]  # see kernel.run_job
 
@@ -34,6 +39,10 @@ class LocalModel(Model):
 
     @abstractmethod
     def _forward(self, job: Job, taps: list[Tap]) -> Forward: ...
+
+    @abstractmethod
+    def _decode(self, batch: Batch, options: dict[str, Any], decoding: Decoding) -> torch.Tensor:
+        """Hugging Face's `generate` on one batch."""
 
     def _open(self) -> None:
         self._hf = self._load()
@@ -112,10 +121,12 @@ class LocalModel(Model):
             for module in training:
                 module.training = True
 
-    def _execute(self, job: Job, forward: Forward, cache: Any = None, held: Any = None) -> tuple[Any, Any, Any]:
+    def _execute(
+        self, job: Job, forward: Forward, cache: Any = None, held: Any = None, visit: Visit | None = None
+    ) -> tuple[Any, Any, Any]:
         setup = self._setup
         with self._running():
-            result, cache, held = kernel.run_job(job, setup, forward, cache, held)
+            result, cache, held = kernel.run_job(job, setup, forward, cache, held, visit)
             unembed = self._active().get_submodule(self._anatomy.unembed)
             return result | kernel.score_job(job, setup, result["finals"], unembed), cache, held
 
@@ -128,8 +139,13 @@ class LocalModel(Model):
         return results[0], results[1], (kernel.finish_logits(raw, self._setup)[0, 0].cpu(), own[0, -1].cpu())
 
     def _run(
-        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None
+        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None, memory: Memory | None
     ) -> Iterator[Readout]:
+        if memory is not None and self._remembers():
+            for tree in trees:
+                yield from split_result(self._visit(tree, taps, memory)[0], sizes([tree]))
+                progress(len(tree))
+            return
         sharing, chunk = self._sharing, self._chunk_tokens(taps)
         if has_user_hooks(self._modules()):
             sharing = "none"
@@ -142,6 +158,38 @@ class LocalModel(Model):
                 kernel.keep_in_cache(cache, torch.searchsorted(held, torch.from_numpy(path)))
                 held = torch.arange(len(path))
             yield from split_result(result, sizes(batch))
+
+    def _remembers(self) -> bool:
+        return self._sharing == "tree" and not has_user_hooks(self._modules())
+
+    def _visit(self, tree: Tree, taps: list[Tap], memory: Memory) -> tuple[Any, Visit]:
+        visit, chunk = Visit(memory, tree), self._chunk_tokens(taps)
+        spare_keys = (2 if self._device.type == "cpu" else 8) * self.d_model
+        job = make_job(tree, chunk) | {"passes": visit.passes(chunk, spare_keys), "every_block": True}
+        return self._execute(job, self._forward(job, taps), visit=visit)[0], visit
+
+    def _generate(
+        self,
+        prompts: list[list[Prompt]],
+        batches: list[Batch],
+        options: dict[str, Any],
+        decoding: Decoding,
+        memory: Memory | None,
+    ) -> list[torch.Tensor]:
+        outputs, kept = [], memory or Memory()
+        for group, batch in zip(prompts, batches, strict=True):
+            extra: dict[str, Any] = {}
+            if self._remembers() and batch["ids"].shape[1] > 1:
+                unread = Tree([replace(prompt, read=np.empty(0, int)) for prompt in group])
+                extra["past_key_values"] = self._visit(unread, [], kept)[1].before_last()
+            if memory is None:
+                kept.sweep()
+            if decoding.until:
+                start = batch["ids"].shape[1]
+                extra["stopping_criteria"] = [functools.partial(_matched, self.tokenizer, decoding.until, start)]
+            with self._running():
+                outputs.append(self._decode(batch, options | extra, decoding))
+        return outputs
 
     def workload(self, trees: Iterable[Tree], taps: list[Tap]) -> Iterator[list[Job]]:
         chunk = self._chunk or (2048 if torch.cuda.is_available() else 512)
@@ -169,6 +217,11 @@ def _reusable(tree: Tree, path: np.ndarray) -> int:
     first_path = common_prefix(tree.positions, np.arange(len(tree)))
     needed = min(int(nodes.min()) for nodes in [*tree.reads, *tree.scores] if len(nodes))
     return min(common_prefix(tree.tokens[:first_path], path), needed)
+
+
+def _matched(tokenizer: Any, until: re.Pattern[str], start: int, ids: torch.Tensor, scores: Any, **_: Any) -> Any:
+    texts = [tokenizer.decode(row) for row in ids[:, start:].tolist()]
+    return torch.tensor([bool(until.search(text)) for text in texts], device=ids.device)
 
 
 def _reporting(forward: Forward, progress: Progress, tokens: float) -> Forward:

@@ -19,14 +19,16 @@ from planlens.hashing import digest
 from planlens.models import kernel, traces
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import Model, Progress, eos_ids
+from planlens.models.decoding import Batch, Decoding
 from planlens.models.hub import explained, generation_config
 from planlens.models.jobs import Job, Readout, Tap, batches, make_job, sizes, split_result
+from planlens.models.memory import Memory
 from planlens.models.ndif import Client, TooLarge
 from planlens.models.sizing import Sizes
 from planlens.models.tickets import Journal, Request, Ticket
 from planlens.models.traced import trace_setup
 from planlens.prompts.template import Template
-from planlens.prompts.tree import Tree
+from planlens.prompts.tree import Prompt, Tree
 
 IN_FLIGHT = 3
 # What one request may compute and send back, so that it ends well within the server's time limit.
@@ -89,7 +91,7 @@ class RemoteModel(Model):
         return ([job for _, job in self._jobs(group, self._chunk_for(group))] for group in self._groups(trees, taps))
 
     def _run(
-        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None
+        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None, memory: Memory | None
     ) -> Iterator[Readout]:
         self._require_parts(taps)
         journal, setup, done = Journal(folder), self._setup(taps), []
@@ -203,21 +205,30 @@ class RemoteModel(Model):
         return int(0.5 * memory.server_headroom / (memory.per_token + memory.cache_per_token))
 
     def _generate(
-        self, batches: list[dict[str, torch.Tensor]], options: dict[str, Any], temperature: float
+        self,
+        prompts: list[list[Prompt]],
+        batches: list[Batch],
+        options: dict[str, Any],
+        decoding: Decoding,
+        memory: Memory | None,
     ) -> list[torch.Tensor]:
-        setup = self._setup([]) | {"options": options, "temperature": temperature}
+        return self._decode(batches, self._setup([]) | {"options": options, "temperature": decoding.temperature})
+
+    def _decode(self, batches: list[Batch], setup: dict[str, Any]) -> list[torch.Tensor]:
         try:
             return self._ask(traces.generate, batches, setup)["results"]
         except TooLarge as error:
             if len(batches) > 1:
-                return [ids for batch in batches for ids in self._generate([batch], options, temperature)]
+                return [ids for batch in batches for ids in self._decode([batch], setup)]
             rows = len(batches[0]["ids"])
             if rows == 1:
                 raise PlanlensError(f"one prompt is too much for the server ({error}): shorten it") from None
         cuts = (slice(rows // 2), slice(rows // 2, rows))
-        halves = [self._generate([{k: v[cut] for k, v in batches[0].items()}], options, temperature)[0] for cut in cuts]
+        halves = [self._decode([{k: v[cut] for k, v in batches[0].items()}], setup)[0] for cut in cuts]
         lines = [line for half in halves for line in half]
-        return [torch.nn.utils.rnn.pad_sequence(lines, batch_first=True, padding_value=options["pad_token_id"])]
+        return [
+            torch.nn.utils.rnn.pad_sequence(lines, batch_first=True, padding_value=setup["options"]["pad_token_id"])
+        ]
 
     def _setup(self, taps: list[Tap]) -> dict[str, Any]:
         # The server fills in its own precision and device.

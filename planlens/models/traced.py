@@ -12,6 +12,7 @@ from nnsight import TransformersModel
 from planlens.layers import EMBED, FINAL_NORM
 from planlens.models import traces
 from planlens.models.anatomy import Anatomy
+from planlens.models.decoding import Batch, Decoding
 from planlens.models.jobs import Job, Tap
 from planlens.models.local import Forward, LocalModel
 
@@ -33,12 +34,10 @@ class TracedModel(LocalModel):
             self._require_parts(taps)
         return traces.forward_of(self._envoy, job, self._setup | trace_setup(self._anatomy, taps))
 
-    def _generate(
-        self, batches: list[dict[str, torch.Tensor]], options: dict[str, Any], temperature: float
-    ) -> list[torch.Tensor]:
-        setup = self._setup | trace_setup(self._anatomy, []) | {"options": options, "temperature": temperature}
-        with self._running(), _open_ended():
-            return traces.generate(self._envoy, batches, setup)["results"]
+    def _decode(self, batch: Batch, options: dict[str, Any], decoding: Decoding) -> torch.Tensor:
+        setup = self._setup | trace_setup(self._anatomy, []) | {"options": options, "temperature": decoding.temperature}
+        with _open_ended():
+            return traces.generate(self._envoy, [batch], setup)["results"][0]
 
 
 def trace_setup(anatomy: Anatomy, taps: list[Tap]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def describe(model: Any, setup: dict[str, Any]) -> dict[str, Any]:
 
 
 def forward_of(model: Any, job: dict[str, Any], setup: dict[str, Any]) -> Any:
-    scoring = len(job["score_nodes"]) > 0
+    scoring = job["every_block"]
     taps, last = setup["taps"], None if scoring else setup["last_block"]
 
     def forward(step: dict[str, Any], inputs: dict[str, Any]) -> Any:

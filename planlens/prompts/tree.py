@@ -85,6 +85,14 @@ class Tree:
         """The nodes from the root down to this one, itself included."""
         return np.flatnonzero(self.ends[: node + 1] > node)
 
+    def parents(self) -> np.ndarray:
+        """Each node's parent, or −1."""
+        parents = np.arange(-1, len(self) - 1)
+        for node in np.flatnonzero(np.diff(self.positions) != 1) + 1:
+            above = np.flatnonzero(self.positions[:node] == self.positions[node] - 1)
+            parents[node] = above[-1] if len(above) else -1
+        return parents
+
     def prompts(self) -> Iterator[Prompt]:
         for last, read, scored in zip(self.last, self.reads, self.scored, strict=True):
             yield Prompt(self.tokens[self.path(last)], self.positions[read], scored)
