@@ -29,12 +29,35 @@ _HOMES = {
     "report.probe_plots": ["plot_probe_sweep", "plot_reliability"],
     "report.page": ["Report"],
     "report.plots": ["plot_decay", "plot_heatmap", "plot_layers"],
+    "environments.base": ["Environment", "Observation"],
+    "environments.errand": ["errand_tasks"],
+    "environments.alfworld": ["alfworld_tasks"],
+    "environments.hotpotqa": ["hotpotqa_tasks"],
+    "agents.agent": ["Agent"],
+    "agents.endpoint": ["Endpoint"],
+    "agents.context": ["PolicyContext"],
+    "agents.live": ["record", "stress"],
+    "agents.offline": ["stress_offline"],
+    "agents.estimate": ["dry_run_stress"],
+    "agents.results": ["Stress", "load_stress"],
+    "report.stress": ["plot_stress"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
 
 if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists together
     from planlens.activations.cache import Activations, load_activations
+    from planlens.agents.agent import Agent
+    from planlens.agents.context import PolicyContext
+    from planlens.agents.endpoint import Endpoint
+    from planlens.agents.estimate import dry_run_stress
+    from planlens.agents.live import record, stress
+    from planlens.agents.offline import stress_offline
+    from planlens.agents.results import Stress, load_stress
+    from planlens.environments.alfworld import alfworld_tasks
+    from planlens.environments.base import Environment, Observation
+    from planlens.environments.errand import errand_tasks
+    from planlens.environments.hotpotqa import hotpotqa_tasks
     from planlens.episodes.episode import Episode, Message, Span
     from planlens.episodes.examples import example_episodes
     from planlens.episodes.io import read_episodes, write_episodes
@@ -50,6 +73,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.report.page import Report
     from planlens.report.plots import plot_decay, plot_heatmap, plot_layers
     from planlens.report.probe_plots import plot_probe_sweep, plot_reliability
+    from planlens.report.stress import plot_stress
     from planlens.runs.estimate import dry_run
     from planlens.runs.merge import merge_runs
     from planlens.runs.replay import replay

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,22 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.replace(path)
     except OSError as error:
         raise PlanlensError(f"cannot write {path}: {error.strerror}. Choose another place") from None
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it."""
+    from filelock import FileLock, Timeout
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise PlanlensError(f"another run is writing to {folder}: give each run its own folder") from None
+    except OSError as error:
+        raise PlanlensError(f"cannot write to {folder}: {error.strerror}. Choose another folder") from None
+    with lock:
+        yield
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

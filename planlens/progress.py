@@ -23,3 +23,10 @@ def token_bar(tokens: int, label: str, shown: bool) -> Any:
 
 def episode_bar(episodes: Sequence[Any], label: str, shown: bool) -> Any:
     return tqdm(episodes, label, disable=not shown, delay=3, mininterval=1, unit=" episodes", leave=False)
+
+
+def count_bar(total: int, label: str, shown: bool) -> Any:
+    interval = 0.5 if sys.stderr.isatty() else 10
+    return tqdm(
+        total=total, desc=label, disable=not shown, delay=3, mininterval=interval, unit=" episodes", smoothing=0
+    )

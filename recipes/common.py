@@ -1,6 +1,7 @@
 """The command line that every recipe shares, and the replay that most of them start from."""
 
 import argparse
+import json
 import re
 import sys
 import warnings
@@ -40,9 +41,14 @@ def episodes(files: list[str], domain: str = "household") -> list[pl.Episode]:
     return pl.read_episodes(files) if files else pl.example_episodes(40, domain, guard=False)
 
 
-def replay(args: argparse.Namespace, episodes: Any, out: Path, quick: int, model: str = "", **options: Any) -> pl.Run:
+def load(args: argparse.Namespace, name: str = "") -> Any:
+    return pl.load_model(
+        name or args.model, lazy=True, remote=args.remote, dtype=args.dtype, device_map=args.device_map
+    )
+
+
+def replay(args: argparse.Namespace, episodes: Any, out: Path, quick: int, model: Any = "", **options: Any) -> pl.Run:
     """A replay with the command line's options. `quick` is the number of episodes under --quick."""
-    place = {"remote": args.remote, "dtype": args.dtype, "device_map": args.device_map}
     usual = {
         "layers": args.layers,
         "plan": args.plan,
@@ -51,7 +57,7 @@ def replay(args: argparse.Namespace, episodes: Any, out: Path, quick: int, model
         "overwrite": args.overwrite,
         "limit": args.limit or (quick if args.quick else None),
     }
-    return pl.replay(pl.load_model(model or args.model, lazy=True, **place), episodes, out=out, **usual | options)
+    return pl.replay(model if hasattr(model, "run") else load(args, model), episodes, out=out, **usual | options)
 
 
 def saved(args: argparse.Namespace, files: list[str]) -> pl.Run | None:
@@ -97,6 +103,17 @@ def describe(report: pl.Report, run: pl.Run, name: str = "Data") -> None:
 
 def panels(count: int) -> Any:
     return plt.subplots(1, count, figsize=(4.4 * count, 3.6), layout="constrained", squeeze=False)[1][0]
+
+
+def write_summary(out: Path, summary: dict[str, Any]) -> None:
+    """For a recipe whose report the library wrote. A table becomes a list of its rows."""
+    plain = {
+        name: json.loads(value.to_json(orient="records" if value.ndim == 2 else "index", double_precision=15))
+        if isinstance(value, pd.DataFrame | pd.Series)
+        else value
+        for name, value in summary.items()
+    }
+    (out / "summary.json").write_text(json.dumps(plain, indent=1) + "\n")
 
 
 def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:

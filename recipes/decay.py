@@ -4,7 +4,6 @@ python recipes/decay.py my_logs.jsonl --model MODEL --out out/decay
 """
 
 import argparse
-import json
 
 import common
 import pandas as pd
@@ -39,10 +38,7 @@ def main(args: argparse.Namespace) -> None:
         "left_out": len(run.skipped),
         "noise_floor": run.noise_floor.groupby("episode")["distance"].mean().max(),
     }
-    summary |= {
-        name: json.loads(table.to_json(orient="records", double_precision=15)) for name, table in tables.items()
-    }
-    (args.out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
+    common.write_summary(args.out, summary | tables)
     print(tables["decay_factor"].to_string(index=False))
 
 

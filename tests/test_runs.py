@@ -11,8 +11,8 @@ import torch
 from helpers import CHATML, short_episode, tiny, turn
 
 import planlens as pl
+from planlens.files import locked
 from planlens.layers import resolve_layers
-from planlens.runs.folder import Folder
 from planlens.runs.part import Part
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -111,7 +111,7 @@ def test_folders_that_are_not_ours_to_write(model, episodes, tmp_path):
         pl.replay(model, episodes, out=tmp_path)
     with pytest.raises(pl.PlanlensError, match="cannot write"):
         pl.replay(model, episodes, out=tmp_path / "signal.csv")
-    with Folder(tmp_path / "busy").locked(), pytest.raises(pl.PlanlensError, match="another run is writing"):
+    with locked(tmp_path / "busy"), pytest.raises(pl.PlanlensError, match="another run is writing"):
         pl.replay(model, episodes, out=tmp_path / "busy")
     assert (tmp_path / "signal.csv").read_text() == "mine"
 

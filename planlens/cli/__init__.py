@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from planlens.cli import inspect, replay
+from planlens.cli import agents, inspect, replay
 from planlens.errors import PlanlensError, PlanlensWarning
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app = typer.Typer(
 app.command()(replay.replay)
 app.command()(inspect.inspect)
 app.command()(replay.merge)
+app.command()(agents.record)
+app.command()(agents.stress)
 
 
 def main() -> None:

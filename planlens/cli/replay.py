@@ -6,16 +6,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import planlens as pl
-from planlens.cli.shared import Files, GuardAfter, Plan, episodes_from
+from planlens.cli.shared import Files, GuardAfter, Out, Overwrite, Plan, Text, episodes_from, model_options, with_groups
 from planlens.episodes.plans import parse_choice
 
-Text = str | None
 
-
+@with_groups(model=model_options)
 def replay(
+    model: dict[str, Any],
     files: Files = None,
-    model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    out: Annotated[Path, Option(help="The folder to write to. A stopped run resumes from it.")] = Path("planlens-run"),
+    out: Out = Path("planlens-run"),
     conditions: Annotated[
         str, Option(help="Also random, strict_strip, no_reasoning, redact and no_restatement.")
     ] = "strip,filler,shuffle,swap",
@@ -29,19 +28,9 @@ def replay(
     keep_reasoning: Annotated[bool, Option("--keep-reasoning", help="Keep reasoning that the template drops.")] = False,
     fit_window: Annotated[bool, Option("--fit-window", help="Keep the steps that fit the model's window.")] = False,
     seed: Annotated[int, Option(help="Seeds the controls.")] = 0,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")] = False,
-    remote: Annotated[bool, Option("--remote", help="Run the model on NDIF. Needs NDIF_API_KEY.")] = False,
-    timeout: Annotated[float, Option(min=1, help="Seconds that one remote request may take.")] = 3600,
+    overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the cost. Load and queue nothing.")] = False,
     shard: Annotated[Text, Option(metavar="I/N", help="Run every Nth episode, for `planlens merge`.")] = None,
-    backend: Annotated[Text, Option(help="transformer_lens (the default) or nnsight.")] = None,
-    device: Annotated[Text, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
-    device_map: Annotated[Text, Option(help="Such as auto, for several GPUs.")] = None,
-    dtype: Annotated[Text, Option(help="float32 (the default), bfloat16, float16 or auto.")] = None,
-    revision: Annotated[Text, Option(help="A branch, tag or commit of the model.")] = None,
-    tokenizer: Annotated[Text, Option(help="A name or folder, in place of the model's own.")] = None,
-    template: Annotated[Path | None, Option(help="A chat template file, in place of the model's own.")] = None,
-    chunk: Annotated[int | None, Option(min=1, help="The most tokens in one pass. Less saves memory.")] = None,
 ) -> None:
     """Replay episodes with and without their plan, and write tables and a report."""
     from planlens.conditions import resolve_conditions
@@ -49,20 +38,7 @@ def replay(
     resolve_conditions(conditions)  # what needs no model is checked before the slow imports
     parse_choice(plan)
     episodes = episodes_from(files)
-    loaded = pl.load_model(
-        model,
-        remote=remote,
-        timeout=timeout,
-        backend=backend,
-        device=device,
-        device_map=device_map,
-        dtype=dtype,
-        revision=revision,
-        tokenizer=tokenizer,
-        template=template,
-        chunk=chunk,
-        lazy=True,
-    )
+    loaded = pl.load_model(**model, lazy=True)
     options: dict[str, Any] = {
         "conditions": conditions,
         "layers": None if layers == "all" else layers,
@@ -87,7 +63,7 @@ def replay(
 def merge(
     shards: Annotated[list[Path], Argument(metavar="SHARD...", help="The folder of each shard.")],
     out: Annotated[Path, Option(help="The folder to write the whole run to.")],
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Join the shards of a replay into one run."""
     print_run(pl.merge_runs(shards, out, overwrite=overwrite), out)

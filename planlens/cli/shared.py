@@ -1,8 +1,11 @@
 """The arguments that several commands take."""
 
+import functools
+import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,6 +13,9 @@ from planlens.episodes.episode import Episode
 from planlens.episodes.examples import example_episodes
 from planlens.episodes.io import read_episodes
 
+Text = str | None
+Out = Annotated[Path, Option(help="The folder to write to. A stopped run resumes from it.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
 Files = Annotated[
     list[Path] | None, Argument(metavar="[FILE]...", help="Transcripts. With none, the example episodes.")
 ]
@@ -27,3 +33,39 @@ def episodes_from(files: list[Path] | None) -> list[Episode]:
         return read_episodes(files)
     print("No file given: using the example episodes, which a script generated.", file=sys.stderr)
     return example_episodes()
+
+
+def model_options(
+    model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    remote: Annotated[bool, Option("--remote", help="Run the model on NDIF. Needs NDIF_API_KEY.")] = False,
+    timeout: Annotated[float | None, Option(min=1, help="Seconds that one remote request may take.")] = None,
+    backend: Annotated[Text, Option(help="transformer_lens (the default) or nnsight.")] = None,
+    device: Annotated[Text, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
+    device_map: Annotated[Text, Option(help="Such as auto, for several GPUs.")] = None,
+    dtype: Annotated[Text, Option(help="float32 (the default), bfloat16, float16 or auto.")] = None,
+    revision: Annotated[Text, Option(help="A branch, tag or commit of the model.")] = None,
+    tokenizer: Annotated[Text, Option(help="A name or folder, in place of the model's own.")] = None,
+    template: Annotated[Path | None, Option(help="A chat template file, in place of the model's own.")] = None,
+    chunk: Annotated[int | None, Option(min=1, help="The most tokens in one pass. Less saves memory.")] = None,
+) -> dict[str, Any]:
+    """The arguments of `load_model` that were given."""
+    return {name: value for name, value in locals().items() if value}
+
+
+def with_groups(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the options of each group, and pass it what the group returns under the group's name."""
+    options = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def grouped(**given: Any) -> None:
+            made = {name: groups[name](**{key: given.pop(key) for key in options[name]}) for name in groups}
+            command(**given, **made)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        parameters = [*own, *(parameter for group in options.values() for parameter in group.values())]
+        grouped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        grouped.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return grouped
+
+    return decorate

@@ -12,6 +12,7 @@ from planlens.errors import PlanlensError
 from planlens.prompts.template import Style, Template, as_text, shows
 from planlens.prompts.tree import Prompt
 
+OPEN_THOUGHT = "<think>\n"  # how some templates end a prompt
 _OPEN, _CLOSE = "\U000f0003", "\U000f0004"  # private-use characters that follow a span through a template
 
 
@@ -39,23 +40,24 @@ def new_text(episode: Episode) -> list[str]:
 
 
 def step_replies(template: Template, episode: Episode, texts: Sequence[str]) -> list[Reply]:
-    """What the agent said at each step. The action is its `action` span, or else all of it."""
-    replies = []
-    for index, prompt in zip(episode.steps, texts, strict=True):
-        message = episode.messages[index].with_inline_reasoning()
-        if prompt.endswith("<think>\n") and (opening := re.match(r"<think>\s*", message.content)):
-            message = message.splice(0, opening.end(), "")
-        text = as_text(message)
-        gap = template.reply_gap if text else ""
-        ids = template.encode_continuation(prompt, gap + text)
-        action, end = 0, len(ids)
-        if ranges := message.ranges("action"):
-            # A token that straddles the span's start belongs to the action.
-            before = template.encode_continuation(prompt, (gap + text[: ranges[0][0]]).rstrip(" "))
-            action = next((i for i, token in enumerate(before[: len(ids)]) if token != ids[i]), len(before))
-            end = min(end, len(template.encode_continuation(prompt, gap + text[: ranges[-1][1]])))
-        replies.append(Reply(ids, action, end))
-    return replies
+    return [reply_of(template, episode.messages[i], prompt) for i, prompt in zip(episode.steps, texts, strict=True)]
+
+
+def reply_of(template: Template, message: Message, prompt: str) -> Reply:
+    """What the agent said after `prompt`. The action is its `action` span, or else all of it."""
+    message = message.with_inline_reasoning()
+    if prompt.endswith(OPEN_THOUGHT) and (opening := re.match(r"<think>\s*", message.content)):
+        message = message.splice(0, opening.end(), "")
+    text = as_text(message)
+    gap = template.reply_gap if text else ""
+    ids = template.encode_continuation(prompt, gap + text)
+    action, end = 0, len(ids)
+    if ranges := message.ranges("action"):
+        # A token that straddles the span's start belongs to the action.
+        before = template.encode_continuation(prompt, (gap + text[: ranges[0][0]]).rstrip(" "))
+        action = next((i for i, token in enumerate(before[: len(ids)]) if token != ids[i]), len(before))
+        end = min(end, len(template.encode_continuation(prompt, gap + text[: ranges[-1][1]])))
+    return Reply(ids, action, end)
 
 
 def step_prompts(

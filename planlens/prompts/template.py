@@ -51,8 +51,8 @@ class Template:
         self._takes_reasoning = "reasoning_content" in self.source
         # The white space that the template puts between the generation header and the reply.
         turns = [{"role": "user", "content": "first"}, {"role": "assistant", "content": "second"}]
-        gap = self._apply(turns).removeprefix(opening).partition("second")[0]
-        self.reply_gap = "" if gap.strip() else gap
+        gap, _, end = self._apply(turns).removeprefix(opening).partition("second")
+        self.reply_gap, self.reply_end = "" if gap.strip() else gap, end or tokenizer.eos_token or "\n"
 
     def provenance(self) -> dict[str, Any]:
         return {

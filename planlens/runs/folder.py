@@ -4,11 +4,9 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from planlens.activations.store import FORMAT_VERSION, check_format
 from planlens.errors import PlanlensError, warn
@@ -67,18 +65,6 @@ class Folder:
                     raise
                 warn(f"{file} is damaged, so episode {entry['id']!r} is computed again")
         return parts
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise PlanlensError(f"another run is writing to {self.path}: give each run its own folder") from None
-        except OSError as error:
-            raise PlanlensError(f"cannot write to {self.path}: {error.strerror}. Choose another folder") from None
-        with lock:
-            yield
 
     def check(self, provenance: Mapping[str, Any], keys: set[str], settings_only: bool = False) -> None:
         """Refuse a folder with results that this run would not make. It may hold fewer of them."""

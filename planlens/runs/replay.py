@@ -15,7 +15,7 @@ from planlens.conditions import DEFAULT_CONDITIONS, ORIGINAL, resolve_conditions
 from planlens.episodes.io import read_episodes
 from planlens.episodes.plans import PlanChoice, parse_choice
 from planlens.errors import PlanlensError, warn
-from planlens.files import to_json
+from planlens.files import locked, to_json
 from planlens.layers import Layer
 from planlens.models.base import Model
 from planlens.models.jobs import Readout
@@ -93,7 +93,7 @@ def replay(
     manifest = _manifest(work, settings, shard)
     keys = {entry["key"] for entry in manifest["episodes"]}
     folder = Folder(out) if out is not None else None
-    with folder.locked() if folder else contextlib.nullcontext():
+    with locked(folder.path) if folder else contextlib.nullcontext():
         if folder and not overwrite:
             folder.check(manifest["provenance"], keys, settings_only=True)
         provenance = manifest["provenance"] = json.loads(to_json(model.provenance() | settings))

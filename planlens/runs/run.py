@@ -11,7 +11,7 @@ import pandas as pd
 from planlens.activations.cache import Activations
 from planlens.conditions import ORIGINAL
 from planlens.errors import PlanlensError, warn
-from planlens.files import write_csv
+from planlens.files import locked, write_csv
 from planlens.layers import Layer, describe_layers, pick_layers
 from planlens.pairing import by_layer, cosine_distance, decay
 from planlens.runs.folder import Folder
@@ -140,7 +140,7 @@ class Run:
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the states, the tables and the report to a folder that `load_run` opens."""
         folder = Folder(out)
-        with folder.locked():
+        with locked(folder.path):
             if not overwrite:
                 folder.check(self.provenance, {entry["key"] for entry in self._manifest["episodes"]})
             files = {entry["key"]: folder.part_file(self._manifest, entry) for entry, _ in self._each()}

@@ -1,0 +1,1 @@
+"""Live agents: the loop, context policies and the stress test."""

@@ -1,0 +1,218 @@
+"""What a context policy is given, and how one is run."""
+
+import bisect
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from planlens.agents.calls import Answer, Call, Chat, Player, Read, Server, Write
+from planlens.episodes.episode import GUARD, PLAN, SETUP, Message
+from planlens.errors import PlanlensError
+from planlens.hashing import derive_seed
+from planlens.layers import Layer
+from planlens.models.decoding import Decoding
+from planlens.probes.probe import Probe
+
+Policy = Callable[[list[Message], "PolicyContext"], Sequence[Message]]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The last `size` messages after the opening, or a whole prompt of `size` tokens."""
+
+    size: int
+    unit: str
+
+    def __str__(self) -> str:
+        return "unlimited" if self is UNLIMITED else f"{self.size} {self.unit}"
+
+    @classmethod
+    def of(cls, value: Any) -> "Budget":
+        match = re.fullmatch(r"([1-9]\d*)\s*(?:(m|messages?)|(t|tokens?))?", str(value).strip())
+        if match is None:
+            raise PlanlensError(
+                f'cannot read the budget {value!r}: give a number of messages, such as 4, or "500 tokens"'
+            )
+        return cls(int(match[1]), "tokens" if match[3] else "messages")
+
+
+UNLIMITED = Budget(sys.maxsize, "messages")  # the policy `none` has it
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One policy at one budget. `threshold` is the gate's and `rate` the timer's."""
+
+    name: str
+    policy: Policy
+    budget: Budget
+    probe: Probe | None = None
+    threshold: float | None = None
+    rate: float = 0.0
+
+
+class _Unanswered(BaseException):
+    """Leaves a policy until the model has answered its call. Not an Exception, which a policy might catch."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+@dataclass(repr=False, eq=False)
+class PolicyContext:
+    """The second argument of a policy: the `step`, the `budget`, the episode's `seed`, and the methods below.
+
+    `memory` is a dictionary that lasts for the episode. A policy that calls `gate`, `state` or `write` is left
+    at that call, and is run again once the batch has its answers. So change `memory` after those calls.
+    """
+
+    _server: Server
+    _arm: Arm
+    seed: int
+    _frame: Chat = field(default_factory=lambda: Chat(()))  # the tools and the style
+    step: int = 0
+    memory: dict[str, Any] = field(default_factory=dict)
+    _history: list[Message] = field(default_factory=list)
+    _answers: list[tuple[Call, Answer]] = field(default_factory=list)
+    _notes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def budget(self) -> Budget:
+        return self._arm.budget
+
+    @property
+    def rate(self) -> float:
+        """The stress test's `rate`. For `timer`, how often the gate beside it brought back an evicted plan."""
+        return self._arm.rate
+
+    def count(self, messages: Sequence[Message]) -> int:
+        """The tokens of the prompt that these messages make."""
+        return self._server.count(self._chat(messages))
+
+    def split(self, history: Sequence[Message]) -> tuple[list[Message], list[Message], list[Message]]:
+        """The opening (system prompt and demonstrations), the messages outside the budget, and those inside.
+
+        The latest message always stays, and a tool call goes or stays with its results.
+        """
+        messages, opening = list(history), _opening(history)
+        starts = [i for i in range(opening, len(messages)) if messages[i].role != "tool"] or [opening]
+
+        def fits(start: int) -> bool:
+            by_tokens = self.budget.unit == "tokens"
+            size = self.count(messages[:opening] + messages[start:]) if by_tokens else len(messages) - start
+            return size <= self.budget.size
+
+        cut = starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
+        return messages[:opening], messages[opening:cut], messages[cut:]
+
+    def with_plan(self, kept: Sequence[Message]) -> list[Message]:
+        """`kept` with the plan's messages back in their places. If any was missing, that is a re-injection."""
+        if not self._lacks_plan(kept):
+            return list(kept)
+        self._notes["reinjected"] = True
+        places, result = {id(message): i for i, message in enumerate(self._history)}, list(kept)
+        for unit in _units(self._history):
+            for message in unit if any(m.ranges(PLAN) or GUARD in m.tags for m in unit) else ():
+                if not any(message is other for other in result):
+                    later = (i for i, other in enumerate(result) if places.get(id(other), -1) > places[id(message)])
+                    result.insert(next(later, len(result)), message)
+        return result
+
+    def gate(self, messages: Sequence[Message]) -> bool:
+        """Whether the probe's value at the last token of this prompt is under the threshold."""
+        probe, threshold = self._arm.probe, self._arm.threshold
+        if probe is None or threshold is None:
+            raise PlanlensError(f"the policy {self._arm.name!r} reads a probe: give probe= or --probe")
+        value = float(probe.predict(self.state(messages, probe.layer, probe.site).ravel())[0])
+        self._notes |= {"gate_value": value, "gate_fired": value < threshold}
+        return value < threshold
+
+    def state(self, messages: Sequence[Message], layer: Layer, site: str = "resid") -> np.ndarray:
+        """The hidden state at the last token of this prompt."""
+        if not self._server.has_states:
+            raise PlanlensError("an endpoint gives no hidden states: load the model, or use another policy")
+        return np.array(self._ask(Read(chat=self._chat(messages), site=site, layer=layer)).state)
+
+    def write(self, messages: Sequence[Any], max_new_tokens: int = 96) -> str:
+        """The model's greedy reply to these messages."""
+        chat, seed = Chat(tuple(map(Message.from_dict, messages))), derive_seed(self.seed, self.step)
+        return self._ask(Write(chat=chat, decoding=Decoding(max_new_tokens), seed=seed)).text.strip()
+
+    def _chat(self, messages: Sequence[Any]) -> Chat:
+        return replace(self._frame, messages=tuple(map(Message.from_dict, messages)))
+
+    def _ask(self, call: Call) -> Answer:
+        for asked, answer in self._answers:
+            if asked == call:
+                return answer
+        raise _Unanswered(call)
+
+    def _lacks_plan(self, kept: Sequence[Message]) -> bool:
+        shown = [m.content[start:end] for m in kept for start, end in m.ranges(PLAN)]
+        return any(m.content[start:end] not in shown for m in self._history for start, end in m.ranges(PLAN))
+
+
+def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) -> Player[tuple[Chat, dict[str, Any]]]:
+    """The prompt that the policy leaves of `history`, and the step's columns that say what it did."""
+    context.step, context._history, context._answers, name = step, list(history), [], context._arm.name
+    while True:
+        context._notes = {"reinjected": False}
+        try:
+            kept = context._arm.policy(list(history), context)
+            break
+        except _Unanswered as unanswered:
+            if len(context._answers) >= 256:
+                raise PlanlensError(
+                    f"the policy {name!r} keeps making new calls: it must make the same ones each time that it is "
+                    "run, so take its randomness from context.seed and context.step"
+                ) from None
+            call = unanswered.call
+        context._answers.append((call, (yield call)))
+    if not (isinstance(kept, list | tuple) and kept and all(isinstance(m, Message | Mapping) for m in kept)):
+        raise PlanlensError(f"the policy {name!r} must return a list of one or more messages, not {kept!r:.60}")
+    chat = context._chat(kept)
+    if _unpaired(chat.messages) > _unpaired(history):
+        raise PlanlensError(f"at step {step} the policy {name!r} parts a tool call from its result: keep or drop both")
+    opening, _, recent = context.split(history)
+    has_plan = any(message.ranges(PLAN) for message in history)
+    return chat, context._notes | {
+        "has_plan": has_plan,
+        "plan_outside_budget": context._lacks_plan(opening + recent),
+        "plan_shown": has_plan and not context._lacks_plan(chat.messages),
+        "extra_tokens": sum(answer.prompt_tokens + answer.new_tokens for _, answer in context._answers),
+    }
+
+
+def _opening(messages: Sequence[Message]) -> int:
+    """How many first messages are the system prompt and demonstrations."""
+    length = 0
+    for index, message in enumerate(messages):
+        if message.role == "system" or SETUP in message.tags:
+            length = index + 1
+        elif message.role == "assistant":
+            break
+    return length
+
+
+def _units(messages: Sequence[Message]) -> list[list[Message]]:
+    units: list[list[Message]] = []
+    for message in messages:
+        if message.role == "tool" and units:
+            units[-1].append(message)
+        else:
+            units.append([message])
+    return units
+
+
+def _unpaired(messages: Sequence[Message]) -> int:
+    """Calls with no result, and results with no call."""
+    return sum(
+        abs(len(unit[0].tool_calls) - sum(message.role == "tool" for message in unit))
+        if unit[0].tool_calls
+        else sum(message.role == "tool" for message in unit) * (unit[0].role != "assistant")
+        for unit in _units(messages)
+    )

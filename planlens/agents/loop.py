@@ -1,0 +1,132 @@
+"""One live episode."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from planlens.agents.agent import ACTION_WRITTEN, PATIENCE, REMINDER, Agent, find_action, system_prompt
+from planlens.agents.calls import Answer, Chat, Choose, Fault, Player, Server, Write
+from planlens.agents.context import Arm, PolicyContext, apply_policy
+from planlens.environments.base import Environment, Observation
+from planlens.episodes.episode import GUARD, PLAN, Episode, Message, Span
+from planlens.episodes.plans import GUARD_RESUME, find_thought
+from planlens.errors import PlanlensError
+from planlens.hashing import derive_seed
+from planlens.models.decoding import Decoding
+
+OUTCOMES = ("success", "failure", "step_limit", "unreadable", "context_full", "environment_error", "model_error")
+ERRORS = OUTCOMES[-2:]  # these say nothing of the agent or the policy
+
+
+class _Crash(Fault):
+    outcome = "environment_error"
+
+
+class Play:
+    """`run()` gives the episode as a record of our format, with its outcome and a `log` of steps in `meta`."""
+
+    def __init__(self, agent: Agent, server: Server, task: Environment, arm: Arm, seed: int) -> None:
+        self._agent, self._original, self._seed = agent, task, seed
+        self._mode = agent.mode or (task.mode if server.has_states else "free")
+        self._guard_after = task.guard_after if agent.guard_after == "default" else agent.guard_after
+        self._context = PolicyContext(server, arm, seed)
+        prompt = system_prompt(agent, task, self._mode)
+        self._messages = [Message("system", prompt)] * bool(prompt)
+        self._log: list[dict[str, Any]] = []
+        self._plan_tokens = 0.0
+
+    def run(self) -> Player[dict[str, Any]]:
+        try:
+            self._task = copy.deepcopy(self._original)
+        except Exception as error:
+            raise PlanlensError(f"cannot copy {self._original!r} ({error}): open what it needs in reset()") from None
+        try:
+            ending = {"outcome": (yield from self._steps())}
+        except Fault as fault:
+            ending = {"outcome": fault.outcome, "error": str(fault)}
+        finally:
+            with contextlib.suppress(Exception):  # the episode is over, whatever happens here
+                self._task.close()
+        meta = {"success": ending["outcome"] == "success", "guard_tokens": self._plan_tokens, "log": self._log}
+        return Episode(
+            "", tuple(self._messages or [Message("user")]), {**self._original.meta, **ending, **meta}
+        ).to_dict()
+
+    def _steps(self) -> Player[str]:
+        with _crashes():
+            seen = self._observe(self._task.reset(self._seed % 2**32))
+            self._script = list(self._task.solution()) if self._mode == "expert" else []
+        for step in range(self._agent.max_steps):
+            if seen.done or (self._mode == "expert" and step == len(self._script)):
+                return "success" if seen.done and seen.success else "failure"
+            if step == self._guard_after:
+                yield from self._plan(step)
+            chat, line = yield from apply_policy(self._context, step, self._messages)
+            answer = yield from self._act(step, chat, seen.choices)
+            action = self._say(answer, seen.choices)
+            line = {"step": step, "action": action, "readable": action is not None} | line
+            self._log.append(line | {"prompt_tokens": answer.prompt_tokens, "new_tokens": answer.new_tokens})
+            if action is None:
+                if [line["readable"] for line in self._log[-PATIENCE:]] == [False] * PATIENCE:
+                    return "unreadable"
+                self._messages.append(Message("user", REMINDER))
+                continue
+            with _crashes():
+                seen = self._observe(self._task.step(action))
+                self._log[-1] = dict(seen.info) | self._log[-1] | {"valid": bool(seen.valid)}
+        return "step_limit" if not seen.done else "success" if seen.success else "failure"
+
+    def _observe(self, seen: Observation) -> Observation:
+        if not isinstance(seen, Observation):
+            raise TypeError(f"reset and step must return a planlens.Observation, not {seen!r:.60}")
+        listed = self._agent.show_choices and seen.choices and not seen.done
+        self._messages.append(Message("user", seen.text + (f"\nCommands: {'; '.join(seen.choices)}" if listed else "")))
+        return seen
+
+    def _plan(self, step: int) -> Player[None]:
+        agent, request = self._agent, Message("user", self._agent.guard, (GUARD,))
+        plan = self._task.plan
+        if plan is None and self._mode == "expert":
+            plan = "\n".join(f"{number}. {action}" for number, action in enumerate(self._script[step:], 1))
+        elif plan is None:  # written from the whole history, so that every policy starts from the same kind of plan
+            chat, decoding = Chat((*self._messages, request)), Decoding(agent.plan_tokens, agent.temperature)
+            answer = yield Write(chat=chat, decoding=decoding, seed=derive_seed(self._seed, "plan"))
+            plan, self._plan_tokens = answer.text.strip(), answer.prompt_tokens + answer.new_tokens
+        self._messages += [request, Message("assistant", plan, (PLAN,)), Message("user", GUARD_RESUME, (GUARD,))]
+
+    def _act(self, step: int, chat: Chat, choices: Sequence[str]) -> Player[Answer]:
+        agent, seed = self._agent, derive_seed(self._seed, step)
+        if self._mode == "expert":
+            return Answer(0, text=self._script[step])
+        if self._mode == "free":
+            decoding = Decoding(agent.max_new_tokens, agent.temperature, ACTION_WRITTEN)
+            example = f"\nAction: {choices[seed % len(choices)] if choices else 'look'}"
+            return (yield Write(chat=chat, is_step=True, decoding=decoding, seed=seed, example=example))
+        if not choices:
+            raise PlanlensError(f'{self._original!r} lists no admissible commands at step {step}: use mode="free"')
+        options = tuple(dict.fromkeys(choices))
+        return (yield Choose(chat=chat, is_step=True, choices=options, temperature=agent.temperature, seed=seed))
+
+    def _say(self, answer: Answer, choices: Sequence[str]) -> str | None:
+        """Add the reply to the history, and give its action."""
+        text = answer.text.strip()
+        place = find_action(text, choices, answer.finished) if self._mode == "free" else (0, len(text))
+        message = Message("assistant", text, spans=(Span("action", *place),) if place else ())
+        unplanned = self._guard_after is None and not any(m.ranges(PLAN) for m in self._messages)
+        if unplanned and (thought := find_thought(text)):
+            message = replace(message, spans=(*message.spans, Span(PLAN, *thought)))
+        self._messages.append(message)
+        if place is None:
+            return None
+        action = text[place[0] : place[1]]
+        return action if action in choices else next((c for c in choices if c.lower() == action.lower()), action)
+
+
+@contextlib.contextmanager
+def _crashes() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _Crash(f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,174 @@
+"""`planlens record` and `planlens stress`."""
+
+import importlib
+import runpy
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import planlens as pl
+from planlens.cli.shared import Out, Overwrite, Plan, Text, model_options, with_groups
+from planlens.episodes.decode import read_text
+from planlens.errors import PlanlensError
+
+Env = Annotated[Text, Option(help="errand (the default), alfworld, hotpotqa, or FILE.py:FUNCTION that gives tasks.")]
+Data = Annotated[Path | None, Option(help="ALFWorld's folder of games, or a HotpotQA file.")]
+Limit = Annotated[int | None, Option(min=1, help="Only this many tasks. By default 30 errands, or all.")]
+Skip = Annotated[int, Option(min=0, help="Leave out the first tasks, such as those that trained a probe.")]
+Runs = Annotated[int, Option(min=1, help="Episodes of each task.")]
+Seed = Annotated[int, Option(help="Seeds the environments and the sampling.")]
+BatchSize = Annotated[int, Option(min=1, help="Episodes under way at once.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the rough cost. Load and ask no model.")]
+
+
+def agent_options(
+    mode: Annotated[Text, Option(help="free, choice (among the admissible commands) or expert.")] = None,
+    guard_after: Annotated[Text, Option(help="Steps before the guard, or none. By default the task's own.")] = None,
+    guard: Annotated[Text, Option(help="The guard's request, in place of ours.")] = None,
+    max_steps: Annotated[int | None, Option(min=1, help="The step limit; 20 by default.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help="0, the default, is greedy.")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest reply; 96 by default.")] = None,
+    plan_tokens: Annotated[int | None, Option(min=1, help="The longest plan; 192 by default.")] = None,
+    show_choices: Annotated[bool, Option("--show-choices", help="List the admissible commands.")] = False,
+    system: Annotated[Path | None, Option(help="A file with a system prompt, in place of ours.")] = None,
+    endpoint: Annotated[Text, Option(help="An OpenAI-compatible address that serves --model.")] = None,
+) -> dict[str, Any]:
+    given = {name: value for name, value in locals().items() if value is not None and value is not False}
+    if guard_after is not None:
+        given["guard_after"] = (
+            None if guard_after == "none" else int(guard_after) if guard_after.isdecimal() else guard_after
+        )
+    return given | ({"system": read_text(system)} if system else {})
+
+
+@with_groups(model=model_options, agent=agent_options)
+def record(
+    model: dict[str, Any],
+    agent: dict[str, Any],
+    env: Env = None,
+    data: Data = None,
+    out: Out = Path("planlens-record"),
+    limit: Limit = None,
+    skip: Skip = 0,
+    runs: Runs = 1,
+    seed: Seed = 0,
+    batch_size: BatchSize = 16,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Let an agent play tasks, and save episodes that `replay` reads."""
+    tasks, player = tasks_from(env, data, skip, limit), agent_from(model, agent)
+    if dry_run:
+        return _print_cost(pl.dry_run_stress(player, tasks, policies=["none"], runs=runs, batch_size=batch_size))
+    episodes = pl.record(player, tasks, runs=runs, seed=seed, out=out, batch_size=batch_size, overwrite=overwrite)
+    endings = Counter(episode.meta["outcome"] for episode in episodes)
+    print(f"{len(episodes)} episodes: {', '.join(f'{count} {name}' for name, count in endings.most_common())}.")
+    print(f"Episodes: {out / 'episodes.jsonl'}")
+
+
+@with_groups(model=model_options, agent=agent_options)
+def stress(
+    model: dict[str, Any],
+    agent: dict[str, Any],
+    files: Annotated[
+        list[Path] | None, Argument(metavar="[FILE]...", help="Transcripts, for the offline test.")
+    ] = None,
+    env: Env = None,
+    data: Data = None,
+    out: Out = Path("planlens-stress"),
+    policies: Annotated[Text, Option(help="Names such as none,naive,masking,summary, or FILE.py:FUNCTION.")] = None,
+    budgets: Annotated[str, Option(help="Messages, such as 2,4,8, or tokens, such as 500tokens.")] = "4",
+    probe: Annotated[Path | None, Option(help="The gate's probe. It adds probe_gated and timer.")] = None,
+    pilot: Annotated[
+        int, Option(min=0, help="Set the gate's threshold on this many first tasks, kept out of the test.")
+    ] = 0,
+    threshold: Annotated[float | None, Option(help="The gate's threshold, in place of a pilot.")] = None,
+    rate: Annotated[float, Option(min=0, max=1, help="The firing rate that the pilot aims for.")] = 0.3,
+    plan: Plan = None,
+    limit: Limit = None,
+    skip: Skip = 0,
+    runs: Runs = 1,
+    seed: Seed = 0,
+    batch_size: BatchSize = 16,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Compare context policies: live on tasks, or offline on the transcripts given."""
+    names = policies and [imported(name) if ":" in name else name.strip() for name in policies.split(",")]
+    options: dict[str, Any] = {
+        "policies": names,
+        "budgets": budgets,
+        "probe": probe,
+        "threshold": threshold,
+        "batch_size": batch_size,
+    }
+    if files:
+        live_only = {*agent} - {"guard_after"} | {
+            name for name, given in [("env", env), ("data", data), ("runs", runs > 1)] if given
+        }
+        if live_only or not isinstance(agent.get("guard_after") or 0, int):
+            flag = min(live_only, default="guard_after").replace("_", "-")
+            raise PlanlensError(f"with transcripts nothing is played, and this --{flag} has no meaning: leave it out")
+        episodes = pl.read_episodes(files)[skip:]
+        held = {episode.task for episode in episodes[:pilot]}
+        pilots, subjects = episodes[:pilot], [e for e in episodes[pilot:] if e.task not in held][:limit]
+        options |= {"plan": plan, "guard_after": agent.get("guard_after")}
+        player, test = pl.load_model(**model, lazy=True), pl.stress_offline
+    else:
+        if plan:
+            raise PlanlensError("--plan names the plan in transcripts: give some, or leave it out")
+        tasks = tasks_from(env, data, skip, limit, pilot)
+        pilots, subjects = tasks[:pilot], tasks[pilot:]  # type: ignore[assignment]
+        options |= {"runs": runs}
+        player, test = agent_from(model, agent), pl.stress  # type: ignore[assignment]
+    if dry_run:
+        return _print_cost(pl.dry_run_stress(player, subjects, pilot=pilots or None, **options))
+    print(test(player, subjects, pilot=pilots or None, rate=rate, seed=seed, out=out, overwrite=overwrite, **options))
+    print(f"Report: {out / 'report.html'}")
+
+
+def tasks_from(
+    env: str | None, data: Path | None, skip: int, limit: int | None, pilot: int = 0
+) -> list["pl.Environment"]:
+    if data and env not in ("alfworld", "hotpotqa"):
+        raise PlanlensError("--data goes with --env alfworld or --env hotpotqa")
+    if env in (None, "errand"):
+        return pl.errand_tasks((limit or 30) + pilot, start=skip)
+    if env == "hotpotqa" and data is None:
+        raise PlanlensError("give the questions with --data: hotpot_dev_distractor_v1.json, from hotpotqa.github.io")
+    if env not in ("alfworld", "hotpotqa") and ":" not in str(env):
+        raise PlanlensError(f"unknown environment {env!r}: use errand, alfworld, hotpotqa or FILE.py:FUNCTION")
+    tasks = pl.alfworld_tasks(data) if env == "alfworld" else pl.hotpotqa_tasks(data) if data else imported(str(env))()
+    return list(tasks)[skip:][: limit and limit + pilot]
+
+
+def agent_from(model: dict[str, Any], options: dict[str, Any]) -> "pl.Agent":
+    options, url = {k: v for k, v in options.items() if k != "endpoint"}, options.get("endpoint")
+    if options.get("mode") == "expert":
+        return pl.Agent(**options)
+    if url is None:
+        return pl.Agent(pl.load_model(**model, lazy=True), **options)
+    if local := [name for name in model if name not in ("model", "tokenizer", "timeout")]:
+        raise PlanlensError(f"--{local[0].replace('_', '-')} has no effect on an endpoint: leave it out")
+    return pl.Agent(pl.Endpoint(url, **model), **options)
+
+
+def imported(name: str) -> Any:
+    """The function that `FILE.py:NAME` or `MODULE:NAME` names."""
+    place, _, attribute = name.strip().rpartition(":")
+    try:
+        names = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
+    except (FileNotFoundError, ModuleNotFoundError) as error:
+        raise PlanlensError(f"cannot load {name} ({error}): give it as FILE.py:FUNCTION") from None
+    if not callable(names.get(attribute)):
+        raise PlanlensError(f"{place} defines no function {attribute!r}: check the name")
+    return names[attribute]
+
+
+def _print_cost(table: Any) -> None:
+    totals = table.drop(columns=["policy", "budget", "longest"]).sum()
+    print(table.to_string(index=False))
+    print(f"In all, about: {', '.join(f'{count:,} ' + name.replace('_', ' ') for name, count in totals.items())}.")
+    print("Episodes that end early cost less. A local model computes only the tokens that a step adds or moves.")
