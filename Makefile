@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-remote lint
+.PHONY: install alfworld demo test test-remote lint
 
 install: $(INSTALLED)
 
@@ -10,6 +10,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+# Compiles a planner, which takes a few minutes. Without it the tests on real games skip.
+alfworld: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[alfworld]"
 
 demo: $(INSTALLED)
 	$(BIN)/planlens replay --model HuggingFaceTB/SmolLM2-135M-Instruct --out out/demo --overwrite

@@ -23,6 +23,7 @@ def main(args: argparse.Namespace) -> None:
     counts = [given or usual for given, usual in zip((args.train, args.pilot, args.limit), sizes, strict=True)]
     train, pilot, test = split(subjects(args, sum(counts)), counts)
     options = {"out": args.out, "overwrite": args.overwrite, "policies": args.policies, "budgets": args.budgets}
+    options["batch_size"] = args.batch_size
 
     if args.files:
         place = {
@@ -93,6 +94,7 @@ if __name__ == "__main__":
     parser.add_argument("--train", type=int, help="tasks that train the probe (default 20)")
     parser.add_argument("--pilot", type=int, help="tasks that set the gate's threshold (default 10)")
     parser.add_argument("--runs", type=int, default=1, help="episodes of each task")
+    parser.add_argument("--batch-size", type=int, default=48, help="episodes under way at once; less saves memory")
     parser.add_argument("--mode", choices=["free", "choice"])
     parser.add_argument("--max-steps", type=int, default=20)
     parser.add_argument("--temperature", type=float, default=0.0)

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import planlens as pl
+from planlens.agents.calls import Answer, Server
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("PLANLENS_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -186,3 +187,43 @@ def short_episode(name="a", plan="Open the drawer, take the mug, then wash it at
             turn("assistant", "go to sink"),
         ],
     }
+
+
+class Counting(pl.Environment):
+    """Ends after `goal` actions, whatever they are."""
+
+    instructions = "Count."
+
+    def __init__(self, name, goal=3, wins=True, crash_at=None, choices=()):
+        self.id, self.goal, self.wins, self.crash_at, self.choices = name, goal, wins, crash_at, choices
+
+    def reset(self, seed):
+        self.count = -1
+        return self.step("")
+
+    def step(self, action):
+        self.count += 1
+        if self.count == self.crash_at:
+            raise OSError("disk on fire")
+        text = f"Count {self.count}." if self.count else f"Task {self.id}."
+        return text if self.goal is None else pl.Observation(text, self.count == self.goal, self.wins, self.choices)
+
+
+class Scripted(Server):
+    """A model whose reply is a function of the messages. A word is a token."""
+
+    has_states = False
+
+    def __init__(self, reply):
+        self.reply, self.seen = reply, []
+
+    def answer(self, calls):
+        self.seen += [call.chat.messages for call in calls]
+        texts = [self.reply(call.chat.messages) for call in calls]
+        return [Answer(self.count(call.chat), len(text.split()), text) for call, text in zip(calls, texts, strict=True)]
+
+    def count(self, chat):
+        return sum(len(message.content.split()) for message in chat.messages)
+
+    def provenance(self):
+        return {"model": "scripted"}

@@ -100,3 +100,27 @@ def test_every_public_name_imports_and_editors_see_the_same_list():
 def test_only_the_back_ends_import_transformer_lens_or_nnsight():
     pattern = re.compile(r"^\s*(from|import) (transformer_lens|nnsight)", re.MULTILINE)
     assert {p.parent.name for p in (ROOT / "planlens").rglob("*.py") if pattern.search(p.read_text())} == {"models"}
+
+
+def test_record_then_stress_live_and_offline(cli, folder, tmp_path):
+    (tmp_path / "mine.py").write_text("def last(history, context):\n    return history[-1:]\n")
+    model, policies = ["--model", folder], ["--policies", f"naive,{tmp_path}/mine.py:last"]
+    code, out, _ = cli("record", "--mode", "expert", "--limit", 3, "--out", tmp_path / "r")
+    assert code == 0 and "3 episodes: 3 success" in out
+    log = tmp_path / "r/episodes.jsonl"
+    for source, value in [([log], "delta_logprob"), (["--limit", 3], "success")]:
+        arguments = ["stress", *source, *model, *policies, "--budgets", "2,60tokens", "--out", tmp_path / value]
+        assert "prompt tokens" in cli(*arguments, "--dry-run")[1] and not (tmp_path / value).exists()
+        assert cli(*arguments)[0] == 0
+        table = pd.read_csv(tmp_path / value / "policies.csv").query("policy == 'last'")
+        assert list(table["budget"]) == ["2 messages", "60 tokens"] and table[value].notna().all()
+    assert "15 calls" in cli("record", *model, "--limit", 3, "--dry-run")[1]
+    for arguments, message in [
+        (["record", "--env", "chess"], "unknown environment"),
+        (["record", "--env", "hotpotqa"], "--data"),
+        (["record", "--guard-after", "soon", *model], "guard_after"),
+        (["stress", log, "--temperature", 1], "--temperature has no meaning"),
+        (["stress", "--policies", "absent.py:f"], "cannot load"),
+    ]:
+        code, _, err = cli(*arguments)
+        assert code == 2 and message in err

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import (
     SMOL,
+    Counting,
     assert_distances,
     blocks_of,
     chat_ids,
@@ -149,3 +150,21 @@ def test_bad_prompts(subject):
     ]:
         with pytest.raises(pl.PlanlensError, match=f"input 0: .*{message}"):
             pl.capture(model, inputs)
+
+
+def test_an_agents_choices_equal_constrained_decoding(subject):
+    model, hf, tokenizer = subject
+    choices = ["go to shelf 1", "go to shelf 12", "go to sink", "look", "take mug"]
+    options = [[*tokenizer(c, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id] for c in choices]
+    tasks = [Counting(name, 2, choices=choices) for name in ("go to the shelf", "take the mug", "look")]
+    for episode in pl.record(pl.Agent(model, mode="choice", guard_after=None), tasks):
+        prefixes = step_prefixes([m.to_dict() for m in episode.messages])
+        for messages, line in zip(prefixes, episode.meta["log"], strict=True):
+            ids = chat_ids(tokenizer, messages)
+
+            def allowed(row, so_far, ids=ids):
+                new = so_far[len(ids) :].tolist()
+                return [option[len(new)] for option in options if option[: len(new)] == new]
+
+            new = hf.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False, prefix_allowed_tokens_fn=allowed)
+            assert line["action"] == tokenizer.decode(new[0, len(ids) : -1])

@@ -84,3 +84,12 @@ def test_recipes_use_public_names_only():
     for path in (ROOT / "recipes").glob("*.py"):
         source = path.read_text()
         assert "from planlens" not in source and set(re.findall(r"\bpl\.(\w+)", source)) <= set(pl.__all__)
+
+
+def test_stress_live_and_offline(recipe, tmp_path):
+    summary = recipe("stress", "--policies", "none,naive,probe_gated,timer")
+    assert list(summary["success"]) == ["none", "naive", "probe_gated", "timer"] and summary["gate"][0]["steps"] == 30
+    assert list(summary["p_value"]) == ["none", "probe_gated", "timer"]
+    pl.write_episodes(pl.example_episodes(12, guard=False), tmp_path / "log.jsonl")
+    summary = recipe("stress", tmp_path / "log.jsonl", "--policies", "naive", "--overwrite")
+    assert summary["delta_logprob"]["none"] == 0 != summary["delta_logprob"]["naive"]

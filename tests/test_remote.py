@@ -145,3 +145,11 @@ def test_a_server_killed_and_restarted_mid_run(server, model, undisturbed, submi
     assert restarts[0].wait() == 0
     assert len(submitted) > pl.dry_run(model, EPISODES, **OPTIONS).requests - 1  # the lost jobs went again
     assert_same_tables(tmp_path / "out", undisturbed, exact=True)
+
+
+def test_a_batch_of_agents_takes_each_step_in_one_request(model, smol, submitted):
+    local = pl.load_model(smol[0], tokenizer=smol[1])
+    for options in ({"mode": "choice"}, {"mode": "free", "max_new_tokens": 5}):
+        submitted.clear()
+        there, here = (pl.record(pl.Agent(m, max_steps=2, **options), pl.errand_tasks(3)) for m in (model, local))
+        assert len(submitted) == 2 and [e.messages for e in there] == [e.messages for e in here]

@@ -56,6 +56,6 @@ class _OneDnnLinear(TorchFunctionMode):
         if func is torch.nn.functional.linear and len(args) == 3 and not kwargs:
             x, weight, bias = args
             plain = type(weight) is torch.nn.Parameter and x.dtype == weight.dtype == torch.float32
-            if plain and x.is_cpu and weight.is_cpu and x.numel() >= 32 * x.shape[-1]:
+            if plain and x.is_cpu and weight.is_cpu and x.numel():
                 return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
         return func(*args, **(kwargs or {}))
