@@ -36,11 +36,15 @@ _HOMES = {
     "agents.agent": ["Agent"],
     "agents.endpoint": ["Endpoint"],
     "agents.context": ["PolicyContext"],
-    "agents.live": ["record", "stress"],
-    "agents.offline": ["stress_offline"],
     "agents.estimate": ["dry_run_stress"],
     "agents.results": ["Stress", "load_stress"],
     "report.stress": ["plot_stress"],
+    "agents.experiment": ["record", "stress"],
+    "edits.kinds": ["Ablate", "Add", "Hide", "Patch", "Project"],
+    "causal.heads": ["HeadAttribution", "attribute_heads", "patch_heads"],
+    "causal.carry": ["CarryOver", "carry_over"],
+    "causal.steering": ["steer"],
+    "report.causal_plots": ["plot_carry_over", "plot_heads", "plot_steering"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
@@ -51,9 +55,12 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.agents.context import PolicyContext
     from planlens.agents.endpoint import Endpoint
     from planlens.agents.estimate import dry_run_stress
-    from planlens.agents.live import record, stress
-    from planlens.agents.offline import stress_offline
+    from planlens.agents.experiment import record, stress
     from planlens.agents.results import Stress, load_stress
+    from planlens.causal.carry import CarryOver, carry_over
+    from planlens.causal.heads import HeadAttribution, attribute_heads, patch_heads
+    from planlens.causal.steering import steer
+    from planlens.edits.kinds import Ablate, Add, Hide, Patch, Project
     from planlens.environments.alfworld import alfworld_tasks
     from planlens.environments.base import Environment, Observation
     from planlens.environments.errand import errand_tasks
@@ -70,6 +77,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.probes.fit import fit_probe
     from planlens.probes.probe import Probe, load_probe
     from planlens.probes.transfer import map_probe, transfer_probe
+    from planlens.report.causal_plots import plot_carry_over, plot_heads, plot_steering
     from planlens.report.page import Report
     from planlens.report.plots import plot_decay, plot_heatmap, plot_layers
     from planlens.report.probe_plots import plot_probe_sweep, plot_reliability

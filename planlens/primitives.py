@@ -1,6 +1,7 @@
 """What a model does with prompts: capture states, score continuations, generate."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from planlens.activations.cache import Activations
+from planlens.edits.editor import Editor, Target
 from planlens.episodes.episode import Episode
 from planlens.episodes.fields import episode_fields
 from planlens.episodes.io import read_episodes
@@ -24,6 +26,7 @@ from planlens.prompts.steps import (
     dropped_text,
     new_text,
     render_steps,
+    span_finder,
     step_prompts,
     step_replies,
 )
@@ -39,6 +42,7 @@ def capture(
     layers: Any = None,
     site: str = "resid",
     read: str = "last",
+    edits: Any = None,
     keep_reasoning: bool = False,
     progress: bool = True,
 ) -> Activations:
@@ -50,20 +54,34 @@ def capture(
         layers: Numbers, `"embed"`, `"final_norm"`, `"paper"`; by default every block.
         site: `"resid"`, `"attn_out"`, `"mlp_out"`, `"heads"` (each head's output before the projection),
             or locally a TransformerLens hook name, in which `{layer}` stands for each of `layers`.
-        read: `"last"` for the prompt's last token. For episodes also `"reply"`, the mean over the
-            step's recorded turn, and `"span:TAG"`, the mean over the text with that tag.
+        read: `"last"` for the prompt's last token, or `"tokens"` for a row at each. For episodes also `"reply"`, the
+            mean over the step's recorded turn, and `"span:TAG"`, the mean over the text with that tag.
+        edits: One of `Add`, `Project`, `Ablate`, `Patch` and `Hide`, or a list. States are read after them.
         keep_reasoning: Keep earlier reasoning that the chat template would drop.
     """
     model = load_model(model, lazy=True)
-    check_read(read)
-    resolved, items = model.layers(site, layers), _items(inputs)
+    where = "last" if read == "tokens" else read
+    check_read(where)
+    resolved, items, editor = model.layers(site, layers), _items(inputs), Editor(model, edits)
     if all(isinstance(item, Episode | Mapping) or _is_chat(item) for item in items):
-        trees, rows = _episode_trees(model, read_episodes(items), read, keep_reasoning)
-    elif read != "last":
+        groups, targets, rows = _episode_prompts(model, read_episodes(items), where, keep_reasoning)
+    elif where != "last":
         raise PlanlensError(f"read={read!r} needs episodes: a string or a list of ids is read at its last token")
     else:
         prompts = [Prompt.last_token(_ids(model, item, index)) for index, item in enumerate(items)]
-        trees, rows = _trees(prompts), [{"row": i, "tokens": len(p.ids)} for i, p in enumerate(prompts)]
+        groups, targets = _grouped(prompts), [Target(len(prompt.ids)) for prompt in prompts]
+        rows = [{"row": i, "tokens": len(prompt.ids)} for i, prompt in enumerate(prompts)]
+    marked = iter(_marked(editor, [prompt for group in groups for prompt in group], targets))
+    groups = [[next(marked) for _ in group] for group in groups]
+    if read == "tokens":
+        ids = [prompt.ids.tolist() for group in groups for prompt in group]
+        rows = [
+            row | {"position": i, "token": token}
+            for row, some in zip(rows, ids, strict=True)
+            for i, token in enumerate(some)
+        ]
+        groups = [[replace(p, read=np.array([i])) for p in group for i in range(len(p.ids))] for group in groups]
+    trees = [Tree(group) for group in groups]
     with token_bar(sum(map(len, trees)), "capture", progress) as bar:
         parts = [readout.states for readout in model.run(trees, site, resolved, bar.update)]
     # Attention rows are as long as the longest prompt in their batch.
@@ -74,15 +92,15 @@ def capture(
         part = parts.pop()
         values[end - len(part) : end, ..., : part.shape[-1]] = part
         end -= len(part)
-    provenance = model.provenance() | {"read": read, "keep_reasoning": keep_reasoning}
+    provenance = model.provenance() | {"read": read, "keep_reasoning": keep_reasoning, "edits": editor.describe()}
     return Activations(values, rows, resolved, site, provenance)
 
 
-def logprobs(model: Any, prompts: Any, continuations: Any, *, progress: bool = True) -> pd.DataFrame:
+def logprobs(model: Any, prompts: Any, continuations: Any, *, edits: Any = None, progress: bool = True) -> pd.DataFrame:
     """The log-probability of each continuation after its prompt, in nats.
 
     A prompt is a string, token ids, or a list of chat messages; a continuation is a string or token ids.
-    The columns are `row`, `tokens`, `logprob` (their sum) and `token_logprobs`.
+    The columns are `row`, `tokens`, `logprob` (their sum) and `token_logprobs`. `edits` are as in `capture`.
     """
     model = load_model(model, lazy=True)
     starts, ends = _items(prompts), _items(continuations)
@@ -97,7 +115,8 @@ def logprobs(model: Any, prompts: Any, continuations: Any, *, progress: bool = T
         tail = _ids(model, end, index, start=False)
         ids = np.concatenate([_ids(model, start, index, extra=len(tail)), tail])
         scored.append(Prompt(ids, np.empty(0, int), len(tail)))
-    trees = _trees(scored)
+    targets = [_target(model, start, len(p.ids) - p.scored) for start, p in zip(starts, scored, strict=True)]
+    trees = [Tree(group) for group in _grouped(_marked(Editor(model, edits), scored, targets))]
     with token_bar(sum(map(len, trees)), "logprobs", progress) as bar:
         values = [v for readout in model.run(trees, "resid", [], bar.update) for v in readout.logprobs]
     lines = [(index, len(v), v.sum(), v) for index, v in enumerate(values)]
@@ -105,16 +124,20 @@ def logprobs(model: Any, prompts: Any, continuations: Any, *, progress: bool = T
 
 
 def generate(
-    model: Any, prompts: Any, *, max_new_tokens: int = 64, temperature: float = 0.0, seed: int = 0
+    model: Any, prompts: Any, *, max_new_tokens: int = 64, temperature: float = 0.0, seed: int = 0, edits: Any = None
 ) -> pd.DataFrame:
     """Continue each prompt: a string, token ids, or a list of chat messages.
 
     Decoding is greedy, or at a `temperature` samples from the whole distribution, seeded by `seed` and
     the prompt's place in the list. The columns are `row`, `text`, `ids` and `finished`, which is False
-    where `max_new_tokens` cut the text.
+    where `max_new_tokens` cut the text. `edits` are as in `capture`, and each says with `at` whether it acts on new
+    tokens.
     """
     decoding, model = Decoding(max_new_tokens, temperature), load_model(model, lazy=True)
-    starts = [Prompt.last_token(_ids(model, item, i, extra=max_new_tokens)) for i, item in enumerate(_items(prompts))]
+    items = _items(prompts)
+    starts = [Prompt.last_token(_ids(model, item, i, extra=max_new_tokens)) for i, item in enumerate(items)]
+    targets = [_target(model, item, len(start.ids)) for item, start in zip(items, starts, strict=True)]
+    starts = _marked(Editor(model, edits), starts, targets, generating=True)
     written = model.generate(starts, [derive_seed(seed, index) for index in range(len(starts))], decoding)
     lines = [(index, new.text, new.ids, new.finished) for index, new in enumerate(written)]
     return pd.DataFrame(lines, columns=["row", "text", "ids", "finished"])
@@ -158,14 +181,34 @@ def _ids(model: Model, item: Any, index: int, start: bool = True, extra: int = 0
     return ids.astype(np.int32)
 
 
-def _trees(prompts: Sequence[Prompt]) -> list[Tree]:
-    return [Tree(prompts[i : i + _PROMPTS_IN_A_TREE]) for i in range(0, len(prompts), _PROMPTS_IN_A_TREE)]
+def _target(model: Model, item: Any, length: int) -> Target:
+    if not (isinstance(item, Episode) or _is_chat(item)):
+        return Target(length)
+    episode = item if isinstance(item, Episode) else Episode("prompt", item)
+    style = model.template.style(episode, False)
+    return Target(length, find_span=span_finder(model.template, episode.messages, episode.tools, style))
 
 
-def _episode_trees(
+def _marked(
+    editor: Editor, prompts: Sequence[Prompt], targets: Sequence[Target], generating: bool = False
+) -> list[Prompt]:
+    marked = [
+        editor.marked(prompt, replace(target, index=index, count=len(prompts)), generating)
+        for index, (prompt, target) in enumerate(zip(prompts, targets, strict=True))
+    ]
+    editor.check_used()
+    return marked
+
+
+def _grouped(prompts: list[Prompt]) -> list[list[Prompt]]:
+    return [prompts[i : i + _PROMPTS_IN_A_TREE] for i in range(0, len(prompts), _PROMPTS_IN_A_TREE)]
+
+
+def _episode_prompts(
     model: Model, episodes: list[Episode], read: str, keep_reasoning: bool
-) -> tuple[list[Tree], list[dict[str, Any]]]:
-    trees, rows, faults, dropped = [], [], [], set()
+) -> tuple[list[list[Prompt]], list[Target], list[dict[str, Any]]]:
+    """Each episode's prompts, and for each prompt in turn its target and its labels."""
+    groups, targets, rows, faults, dropped = [], [], [], [], set()
     for episode in episodes:
         try:
             if not episode.steps:
@@ -183,16 +226,19 @@ def _episode_trees(
             faults.append(f"episode {episode.id!r}: {error}")
             continue
         dropped |= dropped_text(episode, texts)
-        trees.append(Tree(list(readable.values())))
+        groups.append(list(readable.values()))
         offsets, fields = episode.offsets, episode_fields(episode)
-        news = new_text(episode)
+        news, indices = new_text(episode), episode.steps
         for step, prompt in readable.items():
+            find_span = span_finder(model.template, episode.messages[: indices[step]], episode.tools, style)
+            length = len(prompt.ids) - (len(replies[step].ids) if replies else 0)
+            targets.append(Target(length, step=(episode.id, step), find_span=find_span))
             labels = {"episode": episode.id, "step": step, "offset": offsets[step] if offsets else np.nan}
             rows.append(labels | {"tokens": len(prompt.ids), "text": news[step]} | fields)
-    if not trees:
+    if not groups:
         raise PlanlensError(faults[0])
     for fault in faults:
         warn(f"left out {fault}")
     for kind in sorted(dropped):
         warn(dropped_note(kind))
-    return trees, rows
+    return groups, targets, rows

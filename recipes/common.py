@@ -41,6 +41,37 @@ def episodes(files: list[str], domain: str = "household") -> list[pl.Episode]:
     return pl.read_episodes(files) if files else pl.example_episodes(40, domain, guard=False)
 
 
+def errands(count: int) -> list[pl.Episode]:
+    """Errands played rightly, so that each recorded action is the right answer."""
+    return pl.record(pl.Agent(mode="expert"), pl.errand_tasks(count), progress=False)
+
+
+def one_for_each_task(args: argparse.Namespace) -> list[pl.Episode]:
+    """The user's episodes, such that no task can be on two sides of a split."""
+    episodes = [episode for episode in pl.read_episodes(args.files) if episode.plan or args.plan]
+    return list({episode.task: episode for episode in episodes}.values())
+
+
+def halves(args: argparse.Namespace) -> tuple[list[pl.Episode], list[pl.Episode]]:
+    """Episodes to choose on and episodes to test on: the user's, or errands."""
+    count = args.limit or (12 if args.quick else 40)
+    episodes = one_for_each_task(args)[:count] if args.files else errands(count)
+    if len(episodes) < 6:
+        raise pl.PlanlensError(f"this needs episodes of at least 6 tasks with a plan, and there are {len(episodes)}")
+    return episodes[::2], episodes[1::2]
+
+
+def plan_place(args: argparse.Namespace) -> dict[str, Any]:
+    """Where the plan is and where its guard goes. Errands have theirs."""
+    guard_after = 2 if args.guard_after is None else args.guard_after
+    return {"plan": args.plan, "guard_after": guard_after if args.files and not args.in_turn else None}
+
+
+def peak_layer(run: pl.Run) -> int:
+    profile = pl.layer_sweep(run.signal[run.signal["layer"].map(lambda layer: not isinstance(layer, str))], offset=1)
+    return int(profile.loc[profile["mean"].idxmax(), "layer"])
+
+
 def load(args: argparse.Namespace, name: str = "") -> Any:
     return pl.load_model(
         name or args.model, lazy=True, remote=args.remote, dtype=args.dtype, device_map=args.device_map

@@ -26,12 +26,9 @@ def main(args: argparse.Namespace) -> None:
     options["batch_size"] = args.batch_size
 
     if args.files:
-        place = {
-            "plan": args.plan,
-            "guard_after": None if args.in_turn else 2 if args.guard_after is None else args.guard_after,
-        }
+        place = common.plan_place(args)
         probe = fitted_probe(args, model, train, **place)
-        result = pl.stress_offline(model, test, probe=probe, pilot=pilot, **place, **options)
+        result = pl.stress(model, test, probe=probe, pilot=pilot, **place, **options)
     else:
         guard_after = "default" if args.guard_after is None else args.guard_after
         settings = {"mode": args.mode, "max_steps": args.max_steps, "temperature": args.temperature}
@@ -57,11 +54,8 @@ def main(args: argparse.Namespace) -> None:
 
 
 def subjects(args: argparse.Namespace, count: int) -> list[Any]:
-    """Tasks, or one recorded episode of each task, so that no task is on two sides of a split."""
     if args.files:
-        return list(
-            {episode.task: episode for episode in pl.read_episodes(args.files) if episode.plan or args.plan}.values()
-        )
+        return common.one_for_each_task(args)
     if args.env == "hotpotqa" and not args.data:
         raise pl.PlanlensError("give the questions with --data")
     return pl.errand_tasks(count) if args.env == "errand" else getattr(pl, f"{args.env}_tasks")(args.data)

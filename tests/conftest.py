@@ -105,3 +105,24 @@ def no_report(request, monkeypatch):
 @pytest.fixture
 def episodes():
     return pl.example_episodes(3)
+
+
+LOCAL = [f"{backend}-{shape}" for backend in ("transformer_lens", "nnsight") for shape in ("llama", "gemma2", "gpt2")]
+REMOTE = [pytest.param(path, marks=pytest.mark.remote) for path in ("ndif-trusted", "ndif-sandbox")]
+
+
+@pytest.fixture(scope="module", params=[*LOCAL, *REMOTE])
+def subject(request, tokenizer):
+    """The model under test, a plain copy of it, and their tokenizer."""
+    backend, shape = request.param.split("-")
+    if backend != "ndif":
+        yield (
+            pl.load_model(helpers.tiny(shape), tokenizer=tokenizer, backend=backend, chunk=48),
+            helpers.tiny(shape),
+            tokenizer,
+        )
+        return
+    with request.getfixturevalue("server").path(shape):
+        model = pl.load_model(helpers.SMOL, remote=True, chunk=48)
+        assert model.provenance()["sandboxed"] == (shape == "sandbox")
+        yield model, *request.getfixturevalue("smol")

@@ -1,5 +1,7 @@
 """Tiny random models, and the plain Hugging Face loop that our numbers are checked against."""
 
+import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -227,3 +229,79 @@ class Scripted(Server):
 
     def provenance(self):
         return {"model": "scripted"}
+
+
+def projection_of(block):
+    return block.attn.c_proj if hasattr(block, "attn") else block.self_attn.o_proj
+
+
+def output_hook(module, change):
+    """Has `change(value)` alter a copy of the module's output, while the handle lasts."""
+
+    def hook(module, args, output):
+        value = (output[0] if isinstance(output, tuple) else output).clone()
+        change(value)
+        return (value, *output[1:]) if isinstance(output, tuple) else value
+
+    return module.register_forward_hook(hook)
+
+
+def masked_pass(hf, ids, span, start):
+    """One plain pass with a 4D mask that hides `span` from the tokens from `start` on."""
+    places = torch.arange(len(ids))
+    blocked = places[None] > places[:, None]
+    blocked |= (places[:, None] >= start) & torch.isin(places, torch.tensor(list(span)))[None]
+
+    def mask(window):
+        far = places[None] <= places[:, None] - window
+        return torch.zeros(blocked.shape).masked_fill(blocked | far, torch.finfo(torch.float32).min)[None, None]
+
+    masks = mask(len(ids))
+    if "sliding_attention" in (getattr(hf.config, "layer_types", None) or ()):
+        masks = {"full_attention": masks, "sliding_attention": mask(hf.config.sliding_window)}
+    with torch.no_grad():
+        return hf(torch.tensor([ids]), attention_mask=masks, output_hidden_states=True)
+
+
+def token_span(tokenizer, messages, first, last=None):
+    """The positions of the tokens from the text `first` to the text `last`, in the prompt that the messages make."""
+    turns = [{"role": m["role"], "content": m["content"]} for m in messages]
+    text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    start, stop = text.index(first), text.index(last or first) + len(last or first)
+    offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    return [i for i, (a, b) in enumerate(offsets) if a < stop and b > start]
+
+
+def assert_states(ours, theirs):
+    error = np.linalg.norm(ours - np.asarray(theirs), axis=-1) / np.linalg.norm(theirs, axis=-1)
+    assert error.max() < 1e-4
+
+
+def plain_writes(hf, ids, layer):
+    """From the weights: the vectors of the embedding, then each layer's heads, bias and MLP. Also their sum's
+    true value, and the attention patterns."""
+    seen, parts = {}, []
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for number, block in enumerate(blocks_of(hf)[: layer + 1]):
+            normed = hasattr(block, "post_feedforward_layernorm")
+
+            def keep(name, value, number=number):
+                seen[name, number] = (value[0] if name == "z" else value)[0, -1].double()
+
+            mlp = block.post_feedforward_layernorm if normed else block.mlp
+            hooks.enter_context(projection_of(block).register_forward_pre_hook(lambda m, a, keep=keep: keep("z", a)))
+            hooks.enter_context(output_hook(mlp, functools.partial(keep, "mlp")))
+            hooks.enter_context(output_hook(block, functools.partial(keep, "out")))
+        output = hf(torch.tensor([ids]), output_hidden_states=True, output_attentions=True)
+        for number, block in enumerate(blocks_of(hf)[: layer + 1]):
+            projection, count = projection_of(block), hf.config.num_attention_heads
+            weight = (projection.weight if hasattr(block, "attn") else projection.weight.T).double()
+            heads = torch.einsum(
+                "hi,hio->ho", seen["z", number].view(count, -1), weight.view(count, -1, weight.shape[1])
+            )
+            bias = torch.zeros(weight.shape[1]) if projection.bias is None else projection.bias
+            written = torch.cat([heads, bias[None].double()])
+            if normed:
+                written *= (1 + block.post_attention_layernorm.weight) / (written.sum(0).square().mean() + 1e-6).sqrt()
+            parts += [written, seen["mlp", number][None]]
+    return torch.cat([output.hidden_states[0][0, -1:].double(), *parts]), seen["out", layer], output.attentions

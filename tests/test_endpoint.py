@@ -137,7 +137,7 @@ def test_what_an_endpoint_cannot_do():
         (lambda: pl.record(down, tasks), "cannot reach"),
         (lambda: pl.record(pl.Agent(down, mode="choice"), tasks), "log-probabilities"),
         (lambda: pl.stress(down, tasks, budgets="99 tokens"), "needs its tokenizer"),
-        (lambda: pl.stress_offline(down, pl.example_episodes(1)), "log-probabilities"),
+        (lambda: pl.stress(down, pl.example_episodes(1)), "log-probabilities"),
         (lambda: pl.Endpoint("localhost:8000", "m"), "starts with http"),
     ]:
         with pytest.raises(pl.PlanlensError, match=message):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    SMOL,
     Counting,
     assert_distances,
+    assert_states,
     blocks_of,
     chat_ids,
     grid,
@@ -16,34 +16,13 @@ from helpers import (
     short_episode,
     step_prefixes,
     stripped,
-    tiny,
 )
 from scipy import stats
 from scipy.special import rel_entr
 
 import planlens as pl
 
-LOCAL = [f"{backend}-{shape}" for backend in ("transformer_lens", "nnsight") for shape in ("llama", "gemma2", "gpt2")]
-REMOTE = [pytest.param(path, marks=pytest.mark.remote) for path in ("ndif-trusted", "ndif-sandbox")]
 IDS = [list(range(10, 80)), [*range(10, 50), 5, 6, 7], [9, 8]]
-
-
-@pytest.fixture(scope="module", params=[*LOCAL, *REMOTE])
-def subject(request, tokenizer):
-    """The model under test, a plain copy of it, and their tokenizer."""
-    backend, shape = request.param.split("-")
-    if backend != "ndif":
-        yield pl.load_model(tiny(shape), tokenizer=tokenizer, backend=backend, chunk=48), tiny(shape), tokenizer
-        return
-    with request.getfixturevalue("server").path(shape):
-        model = pl.load_model(SMOL, remote=True, chunk=48)
-        assert model.provenance()["sandboxed"] == (shape == "sandbox")
-        yield model, *request.getfixturevalue("smol")
-
-
-def assert_states(ours, theirs):
-    error = np.linalg.norm(ours - np.asarray(theirs), axis=-1) / np.linalg.norm(theirs, axis=-1)
-    assert error.max() < 1e-4
 
 
 def test_replay_with_behaviour_and_a_noise_floor(subject):

@@ -93,3 +93,11 @@ def test_stress_live_and_offline(recipe, tmp_path):
     pl.write_episodes(pl.example_episodes(12, guard=False), tmp_path / "log.jsonl")
     summary = recipe("stress", tmp_path / "log.jsonl", "--policies", "naive", "--overwrite")
     assert summary["delta_logprob"]["none"] == 0 != summary["delta_logprob"]["naive"]
+
+
+def test_heads_steering_and_carry_over(recipe):
+    heads = recipe("heads", "--limit", 6)
+    assert heads["reconstruction_error"] < 1e-4 and 0 < heads["top3_share"] <= 1
+    sweep = recipe("steering", "--limit", 6, "--strengths", 1, "--direction", "difference")["sweep"]
+    assert len({(line["test"], line["route"], line["direction"]) for line in sweep}) == len(sweep) == 12
+    assert [line["offset"] for line in recipe("carry_over", "--limit", 3)["behaviour"]] == [2, 3, 4, 5] * 2

@@ -207,7 +207,7 @@ def test_many_flips_and_holm():
 
 def test_the_offline_test_against_plain_passes(model, hf, tokenizer, tmp_path):
     records = [short_episode("a"), short_episode("b", "Heat the egg.")]
-    result = pl.stress_offline(model, records, policies="naive,plan_protected,plan_evicted", out=tmp_path)
+    result = pl.stress(model, records, policies="naive,plan_protected,plan_evicted", out=tmp_path)
     *history, reply = records[1]["messages"]
     ids = tokenizer(reply["content"], add_special_tokens=False)["input_ids"]
     contexts = {"none": history, "naive": history[:1] + history[-4:], "plan_protected": history[:1] + history[4:]}
@@ -233,7 +233,7 @@ def test_offline_steps_beyond_the_window_are_left_out_of_every_arm(model):
         turn("assistant", "c"),
     ]
     with pytest.warns(pl.PlanlensWarning, match="2 steps are left out"):
-        summary = pl.stress_offline(model, [record], policies="naive", budgets=1).summary
+        summary = pl.stress(model, [record], policies="naive", budgets=1).summary
     assert list(summary["steps"]) == [4, 4] and list(summary["context_full"]) == [2, 1]
 
 

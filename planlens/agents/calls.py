@@ -23,6 +23,7 @@ class Chat:
     messages: tuple[Message, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
     style: Style = field(default_factory=Style)
+    edits: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

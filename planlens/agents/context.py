@@ -79,6 +79,7 @@ class PolicyContext:
     _history: list[Message] = field(default_factory=list)
     _answers: list[tuple[Call, Answer]] = field(default_factory=list)
     _notes: dict[str, Any] = field(default_factory=dict)
+    _edits: list[Any] = field(default_factory=list)
 
     @property
     def budget(self) -> Budget:
@@ -142,6 +143,12 @@ class PolicyContext:
         chat, seed = Chat(tuple(map(Message.from_dict, messages))), derive_seed(self.seed, self.step)
         return self._ask(Write(chat=chat, decoding=Decoding(max_new_tokens), seed=seed)).text.strip()
 
+    def edit(self, edits: Any) -> None:
+        """Make these edits while the agent takes this step. Reuse the same objects, which are checked once."""
+        if not self._server.has_states:
+            raise PlanlensError("an endpoint's states cannot be edited: load the model, or use another policy")
+        self._edits += edits if isinstance(edits, list | tuple) else [edits]
+
     def _chat(self, messages: Sequence[Any]) -> Chat:
         return replace(self._frame, messages=tuple(map(Message.from_dict, messages)))
 
@@ -160,7 +167,7 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
     """The prompt that the policy leaves of `history`, and the step's columns that say what it did."""
     context.step, context._history, context._answers, name = step, list(history), [], context._arm.name
     while True:
-        context._notes = {"reinjected": False}
+        context._notes, context._edits = {"reinjected": False}, []
         try:
             kept = context._arm.policy(list(history), context)
             break
@@ -174,12 +181,13 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
         context._answers.append((call, (yield call)))
     if not (isinstance(kept, list | tuple) and kept and all(isinstance(m, Message | Mapping) for m in kept)):
         raise PlanlensError(f"the policy {name!r} must return a list of one or more messages, not {kept!r:.60}")
-    chat = context._chat(kept)
+    chat = replace(context._chat(kept), edits=tuple(context._edits))
     if _unpaired(chat.messages) > _unpaired(history):
         raise PlanlensError(f"at step {step} the policy {name!r} parts a tool call from its result: keep or drop both")
     opening, _, recent = context.split(history)
     has_plan = any(message.ranges(PLAN) for message in history)
     return chat, context._notes | {
+        "edited": bool(chat.edits),
         "has_plan": has_plan,
         "plan_outside_budget": context._lacks_plan(opening + recent),
         "plan_shown": has_plan and not context._lacks_plan(chat.messages),

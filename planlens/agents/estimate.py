@@ -9,11 +9,9 @@ import numpy as np
 import pandas as pd
 
 from planlens.agents.calls import Answer, Chat, Choose, Fault, Read, Server, Write, drive
-from planlens.agents.live import agent_server, as_agent, subjects_of
-from planlens.agents.offline import recorded_subjects, scoring_server, with_none
+from planlens.agents.experiment import Experiment
 from planlens.agents.server import ModelServer
-from planlens.agents.sweep import Subject, Sweep
-from planlens.environments.base import Environment
+from planlens.agents.sweep import Subject
 from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError
 
@@ -34,26 +32,18 @@ def dry_run_stress(
     guard_after: int | None = None,
     batch_size: int = 16,
 ) -> pd.DataFrame:
-    """Roughly what `stress` would cost, or `stress_offline` if `tasks` are episodes. A row for each arm.
+    """Roughly what `stress` would cost, with a row for each arm.
 
     A few tasks are played with random commands, the longest replies allowed and a gate that always fires,
     and the counts are scaled up. `calls` are an endpoint's requests, and `requests` NDIF's.
     """
-    given = list(tasks) if isinstance(tasks, list | tuple) else tasks
-    if isinstance(given[0] if isinstance(given, list) and given else given, Environment):
-        agent = as_agent(agent)
-        subjects, pilots = subjects_of(agent, given, runs, 0), subjects_of(agent, pilot, 1, 0) if pilot else []
-        server = agent_server(agent)
-    else:
-        subjects = recorded_subjects(given, plan, guard_after, 0)[0]
-        pilots = recorded_subjects(pilot, plan, guard_after, 0)[0] if pilot else []
-        server, policies = scoring_server(agent), with_none(policies, probe)
-    sweep, lines = Sweep(server, policies, budgets, probe, pilots, threshold), []
-    arms = [(arm, pilots) for arm in sweep.pilot_arms if pilots]
-    arms += [(replace(arm, threshold=np.inf), subjects) for arm in sweep.arms]
+    experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, 0)
+    sweep, lines = experiment.sweep(policies, budgets, probe, threshold), []
+    arms = [(arm, experiment.pilots) for arm in sweep.pilot_arms if experiment.pilots]
+    arms += [(replace(arm, threshold=np.inf), experiment.subjects) for arm in sweep.arms]
     for arm, some in arms:
         sample: Sequence[Subject] = some[:: math.ceil(len(some) / _REHEARSED)]
-        stand_in = _Rehearsal(server, len(sweep.probe.weights) if sweep.probe else None)
+        stand_in = _Rehearsal(sweep.server, len(sweep.probe.weights) if sweep.probe else None)
         records = list(drive((subject.play(stand_in, arm) for subject in sample), stand_in, len(sample)))
         if crashes := [r["meta"]["error"] for r in records if r["meta"].get("outcome") == "environment_error"]:
             raise PlanlensError(f"an environment crashed in the rehearsal ({crashes[0]}): mend it first")

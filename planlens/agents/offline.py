@@ -1,66 +1,19 @@
-"""The stress test on logs: what each policy does to the probability of the recorded actions."""
+"""Transcripts as the subjects of a sweep: each recorded action is scored after what a policy leaves."""
 
 import copy
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 from planlens.agents.calls import Chat, ContextFull, Player, Score, Server
 from planlens.agents.context import Arm, PolicyContext, apply_policy
-from planlens.agents.journal import SCORES, Journal, Record
-from planlens.agents.live import Out
-from planlens.agents.policies import resolve_policies
-from planlens.agents.results import Stress
-from planlens.agents.sweep import Subject, Sweep, server_of
+from planlens.agents.journal import Record
+from planlens.agents.sweep import Subject
 from planlens.episodes.episode import Episode
 from planlens.episodes.fields import episode_fields
 from planlens.episodes.io import read_episodes
 from planlens.episodes.plans import PlanChoice, mark_plan, move_plan_to_guard
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import derive_seed, digest
-
-
-def stress_offline(
-    model: Any,
-    episodes: Any,
-    *,
-    policies: Any = None,
-    budgets: Any = 4,
-    probe: Any = None,
-    pilot: Any = None,
-    threshold: float | None = None,
-    rate: float = 0.3,
-    plan: PlanChoice = None,
-    guard_after: int | None = None,
-    seed: int = 0,
-    out: Out = None,
-    batch_size: int = 16,
-    overwrite: bool = False,
-    progress: bool = True,
-) -> Stress:
-    """Score each recorded action after the context that each policy leaves. Nothing is played.
-
-    The arguments are those of `stress`, with episodes for `pilot`; `plan` and `guard_after` are those of `replay`.
-    `none` always runs, since `delta_logprob` is the change from it.
-    """
-    subjects, left_out = recorded_subjects(episodes, plan, guard_after, seed)
-    pilots = [] if pilot is None else recorded_subjects(pilot, plan, guard_after, seed)[0]
-    sweep = Sweep(scoring_server(model), with_none(policies, probe), budgets, probe, pilots, threshold, rate)
-    journal = Journal(out, sweep.server, batch_size, progress)
-    provenance = sweep.server.provenance() | {"settings": {"test": "offline", "seed": seed}, "left_out": left_out}
-    sweep.run(journal, SCORES, subjects, provenance, overwrite)
-    return Stress(journal.records(SCORES), provenance).announced(journal.path)
-
-
-def scoring_server(model: Any) -> Server:
-    server = server_of(model)
-    if not server.has_states:
-        raise PlanlensError("the offline test needs log-probabilities, which an endpoint does not give: load the model")
-    return server
-
-
-def with_none(policies: Any, probe: Any) -> Mapping[str, Any]:
-    return {"none": "none"} | resolve_policies(policies, probe is not None)
 
 
 def recorded_subjects(

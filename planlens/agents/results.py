@@ -16,14 +16,14 @@ from planlens.agents.journal import EPISODES, SCORES, Record, read_manifest, rea
 from planlens.agents.loop import ERRORS, OUTCOMES
 from planlens.episodes.episode import Episode
 from planlens.episodes.io import read_episodes
-from planlens.errors import PlanlensError, warn
+from planlens.errors import PlanlensError
 
 ARM = ["policy", "budget"]
 _FLAGS = ("has_plan", "plan_outside_budget", "plan_shown", "reinjected")
 
 
 class Stress:
-    """What `stress` and `stress_offline` give. Its outcome, `value`, is `success` or `delta_logprob`."""
+    """What `stress` gives. Its outcome, `value`, is `success`, or offline `delta_logprob`, the change from `none`."""
 
     def __init__(self, records: Sequence[Record], provenance: Record) -> None:
         self._records, self.provenance = records, provenance
@@ -190,14 +190,14 @@ class Stress:
         """Write the tables and `report.html` to a folder."""
         from planlens.report.stress import write_stress_report
 
-        write_stress_report(self, Path(out))
+        write_stress_report(self, Path(out).expanduser())
 
-    def announced(self, out: Path | None) -> "Stress":
-        for note in self.notes:
-            warn(note)
-        if out is not None:
-            self.save(out)
-        return self
+    def paired(self, policy: str, against: str) -> dict[str, Any]:
+        """One uncorrected row of `compare`, with each policy at its first budget."""
+        budgets = dict(reversed(self.provenance["arms"]))
+        if unknown := {policy, against} - {*budgets}:
+            raise PlanlensError(f"the policy {min(unknown)!r} was not run: choose among {', '.join(budgets)}")
+        return self._test(self._values(policy, budgets[policy]) - self._values(against, budgets[against]))
 
     def _values(self, policy: str, budget: str) -> pd.Series:
         return _arm(self.outcomes, policy, budget).set_index([self._task, self._repeat])[self.value]
@@ -218,7 +218,7 @@ def _arm(table: pd.DataFrame, policy: str, budget: str) -> pd.DataFrame:
 
 
 def load_stress(path: str | os.PathLike[str]) -> Stress:
-    """Open the folder that `stress`, `stress_offline` or `record` wrote. It needs no model."""
+    """Open the folder that `stress`, `steer` or `record` wrote. It needs no model."""
     folder = Path(path).expanduser()
     manifest = read_manifest(folder)
     if not manifest["complete"]:

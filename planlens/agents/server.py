@@ -1,5 +1,6 @@
 """Answering an agent's calls with a model that planlens loaded, on any back end."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from planlens.agents.calls import Answer, Call, Chat, Choose, ContextFull, Fault, Read, Score, Server, Write
+from planlens.edits.editor import Editor, Target
 from planlens.episodes.episode import Episode
 from planlens.models.base import Model
 from planlens.models.jobs import Readout
 from planlens.models.memory import Memory
-from planlens.prompts.steps import OPEN_THOUGHT, reply_of
+from planlens.prompts.steps import OPEN_THOUGHT, reply_of, span_finder
 from planlens.prompts.template import Style
 from planlens.prompts.tree import Prompt, Tree, common_prefix
 
@@ -23,6 +25,7 @@ _TAIL = 200  # characters of a prompt that are enough to tokenize what follows i
 class ModelServer(Server):
     def __init__(self, model: Model) -> None:
         self.model, self.memory = model, Memory()
+        self._editor = functools.lru_cache(1024)(functools.partial(Editor, model))
 
     def provenance(self) -> dict[str, Any]:
         return self.model.provenance()
@@ -58,6 +61,13 @@ class ModelServer(Server):
     def _render(self, chat: Chat) -> str:
         return self.model.template.render(chat.messages, chat.tools, chat.style)
 
+    def _edited(self, prompt: Prompt, call: Call, length: int) -> Prompt:
+        chat = call.chat
+        if not chat.edits:
+            return prompt
+        find_span = span_finder(self.model.template, chat.messages, chat.tools, chat.style)
+        return self._editor(chat.edits).marked(prompt, Target(length, find_span=find_span), isinstance(call, Write))
+
     def _tails(self, call: Call, text: str) -> list[tuple[np.ndarray, int]]:
         """Each continuation to put after the prompt, and how many of its last ids to score."""
         template = self.model.template
@@ -76,7 +86,9 @@ class ModelServer(Server):
         decoding = calls[0].decoding
         if decoding.until:
             decoding = replace(decoding, until=after_reasoning(decoding.until, thinking))
-        starts = [Prompt.last_token(ids) for ids in prompts]
+        starts = [
+            self._edited(Prompt.last_token(ids), call, len(ids)) for call, ids in zip(calls, prompts, strict=True)
+        ]
         written = self.model.generate(starts, [call.seed for call in calls], decoding, self.memory)
         return [
             Answer(len(ids), len(new.ids), OPEN_THOUGHT * thinking + new.text, new.finished)
@@ -88,8 +100,10 @@ class ModelServer(Server):
     ) -> list[Answer]:
         reading = isinstance(calls[0], Read)
         sequences = [
-            Prompt(np.r_[ids, tail].astype(np.int32), np.array([len(ids) - 1]) if reading else _NOWHERE, scored)
-            for ids, some in zip(prompts, tails, strict=True)
+            self._edited(
+                Prompt(np.r_[ids, tail].astype(np.int32), np.array([len(ids) - 1])[:reading], scored), call, len(ids)
+            )
+            for call, ids, some in zip(calls, prompts, tails, strict=True)
             for tail, scored in some
         ]
         site, layers = (calls[0].site, [calls[0].layer]) if reading else ("resid", [])

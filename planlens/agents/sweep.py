@@ -3,11 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from planlens.activations.cache import Activations
 from planlens.agents import policies as built_in
 from planlens.agents.calls import Chat, Player, Server
 from planlens.agents.context import UNLIMITED, Arm, Budget, PolicyContext
@@ -161,27 +162,36 @@ def _lines(records: Sequence[Record], policy: str, budget: Budget) -> list[Recor
 
 
 def _source(arm: Arm) -> Any:
-    return arm.name if arm.name in built_in.BUILT_IN or arm.policy is _reading else describe_code(arm.policy)
+    return arm.policy.__name__ if inspect.isfunction(arm.policy) and _is_ours(arm.policy) else describe_code(arm.policy)
 
 
 def describe_code(thing: Any, depth: int = 0) -> Any:
     """What can be known of a user's function or object: its source, and the plain values that it holds."""
-    if isinstance(thing, str | int | float | None):
+    if isinstance(thing, str | int | float | slice | None):
         return thing
-    if depth > 3:
+    if isinstance(thing, np.ndarray):
+        return digest(thing.tolist())
+    if depth > 6:
         return None
     if isinstance(thing, dict | list | tuple):
         return [describe_code(item, depth + 1) for item in (thing.items() if isinstance(thing, dict) else thing)]
     if isinstance(thing, functools.partial):
         return describe_code([thing.func, thing.args, thing.keywords], depth)
-    is_function = inspect.isfunction(thing)
+    if inspect.isfunction(thing) and not _is_ours(thing):
+        held = [thing.__defaults__, [cell.cell_contents for cell in thing.__closure__ or ()]]
+        return [_text_of(thing) or repr(thing.__code__.co_code), describe_code(held, depth + 1)]
+    if is_dataclass(thing) or isinstance(thing, Activations) or (depth == 0 and hasattr(thing, "__dict__")):
+        return [None if _is_ours(thing) else _text_of(type(thing)), describe_code(vars(thing), depth + 1)]
+    return getattr(thing, "__name__", type(thing).__name__)
+
+
+def _is_ours(thing: Any) -> bool:
+    """Our own source may change between releases, and a run must still resume."""
+    return str(getattr(thing, "__module__", "")).startswith("planlens.")
+
+
+def _text_of(thing: Any) -> str | None:
     try:
-        source = inspect.getsource(thing if is_function else type(thing))
+        return inspect.getsource(thing)
     except (OSError, TypeError):
-        source = repr((thing.__code__.co_code, thing.__code__.co_names)) if is_function else type(thing).__name__
-    held = (
-        [thing.__defaults__, [c.cell_contents for c in thing.__closure__ or ()]]
-        if is_function
-        else getattr(thing, "__dict__", None)
-    )
-    return [source, describe_code(held, depth + 1)]
+        return None

@@ -115,17 +115,19 @@ def stress(
         held = {episode.task for episode in episodes[:pilot]}
         pilots, subjects = episodes[:pilot], [e for e in episodes[pilot:] if e.task not in held][:limit]
         options |= {"plan": plan, "guard_after": agent.get("guard_after")}
-        player, test = pl.load_model(**model, lazy=True), pl.stress_offline
+        player: Any = pl.load_model(**model, lazy=True)
     else:
         if plan:
             raise PlanlensError("--plan names the plan in transcripts: give some, or leave it out")
         tasks = tasks_from(env, data, skip, limit, pilot)
         pilots, subjects = tasks[:pilot], tasks[pilot:]  # type: ignore[assignment]
         options |= {"runs": runs}
-        player, test = agent_from(model, agent), pl.stress  # type: ignore[assignment]
+        player = agent_from(model, agent)
     if dry_run:
         return _print_cost(pl.dry_run_stress(player, subjects, pilot=pilots or None, **options))
-    print(test(player, subjects, pilot=pilots or None, rate=rate, seed=seed, out=out, overwrite=overwrite, **options))
+    print(
+        pl.stress(player, subjects, pilot=pilots or None, rate=rate, seed=seed, out=out, overwrite=overwrite, **options)
+    )
     print(f"Report: {out / 'report.html'}")
 
 

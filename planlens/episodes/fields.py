@@ -8,7 +8,7 @@ from planlens.hashing import digest
 
 # Columns of our own tables. A field of the same name gets the prefix `meta_`.
 _OURS = {"episode", "step", "offset", "condition", "layer", "distance", "tokens", "text", "row", "task_id", "steps"}
-_OURS |= {"plan", "plan_source", "plan_tokens"}
+_OURS |= {"plan", "plan_source", "plan_tokens", "position", "token"}
 
 # ALFWorld's six task types, by the wording of its goals.
 _ALFWORLD = {

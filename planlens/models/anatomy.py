@@ -1,5 +1,6 @@
 """Where things are in a Hugging Face model, and which short cuts are safe on it."""
 
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,8 @@ from transformers import DynamicCache
 
 from planlens.errors import PlanlensError
 from planlens.layers import EMBED, FINAL_NORM
-from planlens.models.jobs import Tap
+from planlens.models.jobs import FINAL, SITES, Tap
 from planlens.prompts.tree import Sharing
-
-SITES = ("heads", "attn_out", "mlp_out", "resid")  # in the order that a block computes them
 
 # The architectures that the tests show to obey our mask and position ids, sliding windows included.
 # A self-check cannot stand in for this list: a window or a chunked attention only bites on long input.
@@ -101,6 +100,11 @@ class Anatomy:
             return f"{self.blocks}.{layer}", "output"
         return f"{self.blocks}.{layer}.{self.inner[site]}", "input" if site == "heads" else "output"
 
+    @functools.cached_property
+    def _places(self) -> dict[Tap, tuple[str, str]]:
+        taps: list[Tap] = [(site, layer) for site in SITES for layer in range(self.count)]
+        return {tap: self.locate(tap) for tap in [*taps, ("resid", EMBED), FINAL]}
+
     def setup(self, config: Any, dtype: torch.dtype, device: Any) -> dict[str, Any]:
         """What the kernel needs to know of the model."""
         text = config.get_text_config()
@@ -111,6 +115,10 @@ class Anatomy:
             "windows": attention_windows(text),
             "cache_class": DynamicCache,  # made without a config, it keeps every key of a sliding layer
             "forward_options": self.forward_options,
+            "heads": getattr(text, "num_attention_heads", 1),
+            "normed": self.inner["attn_out"] == "post_attention_layernorm",
+            "places": self._places,
+            **{name: getattr(self, name) for name in ("embed", "blocks", "final_norm", "unembed")},
             "logit_scale": scale,
             "logit_cap": getattr(text, "final_logit_softcapping", None),
         }

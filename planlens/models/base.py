@@ -15,9 +15,9 @@ from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
 from planlens.layers import Layer, resolve_layers
 from planlens.models import selfcheck
-from planlens.models.anatomy import SITES, Anatomy, best_sharing
-from planlens.models.decoding import Batch, Decoding, Written, like_lengths, make_batch
-from planlens.models.jobs import Job, Readout, Tap
+from planlens.models.anatomy import Anatomy, best_sharing
+from planlens.models.decoding import Batch, Decoded, Decoding, Written, like_lengths, make_batch
+from planlens.models.jobs import SITES, Job, Reading, Readout, Tap
 from planlens.models.memory import Memory
 from planlens.prompts.template import Template
 from planlens.prompts.tree import Prompt, Tree
@@ -49,6 +49,11 @@ class Model(ABC):
         self.name, self.config, self.template = name, config, template
         self.n_layers: int = text.num_hidden_layers
         self.d_model: int = text.hidden_size
+        self.n_heads: int = getattr(text, "num_attention_heads", 1)
+        same_heads = getattr(text, "global_head_dim", None) in (None, getattr(text, "head_dim", None))
+        self.head_width: int | None = (
+            (getattr(text, "head_dim", None) or self.d_model // self.n_heads) if same_heads else None
+        )
         self.window: int | None = getattr(text, "max_position_embeddings", None)
         self._vocabulary: int = text.vocab_size
         self._chunk, self._sharing = chunk, best_sharing(config)
@@ -130,12 +135,32 @@ class Model(ABC):
 
         A remote back end keeps its job ids in `folder`. A local one takes what it can from `memory`, and adds to it.
         """
-        self.ready()
-        for readout in self._run(self._checked(trees), [(site, x) for x in layers], progress, folder, memory):
+        for readout in self.read(trees, Reading([(site, x) for x in layers]), progress, folder, memory):
             if site == "heads":
-                heads = self.config.get_text_config().num_attention_heads
-                readout = replace(readout, states=readout.states.reshape(*readout.states.shape[:2], heads, -1))
+                readout = replace(readout, states=readout.states.reshape(*readout.states.shape[:2], self.n_heads, -1))
             yield readout
+
+    def read(
+        self,
+        trees: Iterable[Tree],
+        reading: Reading,
+        progress: Progress = lambda tokens: None,
+        folder: Path | None = None,
+        memory: Memory | None = None,
+    ) -> Iterator[Readout]:
+        """`run`, for any mixture of sites."""
+        self.ready()
+        for readout in self._run(self._checked(trees, reading), reading, progress, folder, memory):
+            if reading.spans and np.abs(readout.extras["attention"].sum(-1) - 1).max() > 0.05:
+                raise PlanlensError(f"the attention of {self.name} does not add up to 1, so planlens cannot read it")
+            yield readout
+
+    def require_sum(self) -> None:
+        if not (self.ready()._decomposes and self._anatomy.inner["heads"] and self.head_width):
+            raise PlanlensError(
+                f"the blocks of {self.name} are not a plain sum of attention heads and an MLP, so its states cannot "
+                "be split among them: edits of the residual stream still work"
+            )
 
     def generate(
         self, prompts: Sequence[Prompt], seeds: Sequence[int], decoding: Decoding, memory: Memory | None = None
@@ -154,21 +179,29 @@ class Model(ABC):
         options |= {"max_new_tokens": decoding.max_new_tokens, "pad_token_id": pad}
         outputs = self._generate(grouped, batches, {**options, "eos_token_id": eos or None}, decoding, memory)
         written = {
-            index: Written.of(ids, decoding, eos, self.tokenizer)
-            for group, batch, output in zip(groups, batches, outputs, strict=True)
-            for index, ids in zip(group, output[:, batch["ids"].shape[1] :].tolist(), strict=True)
+            index: Written.of(*row, decoding, eos, self.tokenizer)
+            for group, output in zip(groups, outputs, strict=True)
+            for index, row in zip(group, output, strict=True)
         }
         return [written[index] for index in range(len(prompts))]
 
     @abstractmethod
-    def workload(self, trees: Iterable[Tree], taps: list[Tap]) -> Iterator[list[Job]]:
+    def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
         """The jobs that `run` would make, grouped as it would send them. Needs no weights."""
 
-    def _checked(self, trees: Iterable[Tree]) -> Iterator[Tree]:
+    def _checked(self, trees: Iterable[Tree], reading: Reading) -> Iterator[Tree]:
         for tree in trees:
             if any(tree.scored):
                 self._require_scores()
+            if (reading.spans or any(change.tap is None for change, *_ in tree.changes)) and not self.takes_masks():
+                raise PlanlensError(
+                    f"hiding text and reading attention need our attention mask, which {self.name} does not take: "
+                    "use an architecture that gets the whole tree (see docs/models.md), with no hooks of your own on it"
+                )
             yield tree
+
+    def takes_masks(self) -> bool:
+        return self._sharing == "tree"
 
     def _require_scores(self) -> None:
         if not self._scores:
@@ -178,7 +211,7 @@ class Model(ABC):
             )
 
     def _require_parts(self, taps: Sequence[Tap]) -> None:
-        for site in {site for site, _ in taps} - {"resid"}:
+        for site in {site for site, _ in taps} - {"resid"} if self._is_ready else ():
             if not (self._decomposes and self._anatomy.inner[site]):
                 raise PlanlensError(
                     f"the blocks of {self.name} are not a plain sum of attention and MLP, so {site} "
@@ -187,10 +220,10 @@ class Model(ABC):
 
     def _self_check(self) -> None:
         parts = bool(self._anatomy.inner["attn_out"] and self._anatomy.inner["mlp_out"])
+        taps = selfcheck.check_taps(self._anatomy, parts)
         plain, tuned, logits = self._check_runs(
-            selfcheck.check_job(self._vocabulary, "none"),
-            selfcheck.check_job(self._vocabulary, self._sharing),
-            selfcheck.check_taps(self._anatomy, parts),
+            selfcheck.check_job(self._vocabulary, "none", taps),
+            selfcheck.check_job(self._vocabulary, self._sharing, taps),
         )
         if not all(state.isfinite().all() for state in plain["states"]):
             raise PlanlensError(f"{self.name} gave NaN or infinity: load it in float32 or bfloat16")
@@ -209,7 +242,7 @@ class Model(ABC):
         """Set `_anatomy` and `_eos`, and make `wrapped`."""
 
     @abstractmethod
-    def _check_runs(self, plain: Job, tuned: Job, taps: list[Tap]) -> tuple[Any, Any, Any]:
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
         """The results of both jobs, and logits as the kernel makes them beside the model's own."""
 
     @abstractmethod
@@ -217,7 +250,7 @@ class Model(ABC):
 
     @abstractmethod
     def _run(
-        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None, memory: Memory | None
+        self, trees: Iterable[Tree], reading: Reading, progress: Progress, folder: Path | None, memory: Memory | None
     ) -> Iterator[Readout]: ...
 
     @abstractmethod
@@ -232,7 +265,7 @@ class Model(ABC):
         options: dict[str, Any],
         decoding: Decoding,
         memory: Memory | None,
-    ) -> list[torch.Tensor]: ...
+    ) -> list[list[Decoded]]: ...
 
 
 def eos_ids(*configs: Any) -> list[int]:

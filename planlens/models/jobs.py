@@ -1,7 +1,7 @@
 """Trees to jobs for the kernel, and its results back to one readout for each tree."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from planlens.errors import PlanlensError
-from planlens.layers import Layer
+from planlens.hashing import digest
+from planlens.layers import EMBED, FINAL_NORM, Layer, layer_order
+from planlens.prompts.marks import Change
 from planlens.prompts.tree import Tree
 
 Tap = tuple[str, Layer]  # a site and a layer
@@ -17,13 +19,40 @@ Job = dict[str, Any]
 Pass = tuple[int, int, bool, bool]  # first node, one past the last, reads the cache, keeps the cache
 
 
+SITES = ("heads", "attn_out", "mlp_out", "resid")  # in the order that a block computes them
+FINAL: Tap = ("resid", FINAL_NORM)
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """What a run gives for each prompt: the states at `taps`, or else summaries of them made beside the model.
+
+    With `spans`, each head's attention to the tokens labelled 0 to `spans` − 1. With `writes`, what each part
+    adds to the last tap along `onto`, or along the difference of each pair of prompts.
+    """
+
+    taps: list[Tap]
+    spans: int = 0
+    writes: bool = False
+    onto: np.ndarray | None = None
+
+    @classmethod
+    def of_writes(cls, layer: int, onto: np.ndarray | None, spans: int) -> "Reading":
+        inner: list[Tap] = [(site, number) for number in range(layer + 1) for site in SITES[:3]]
+        return cls([("resid", EMBED), *inner, ("resid", layer)], spans, True, onto)
+
+    def digest(self) -> str:
+        return digest(self.taps, self.spans, self.writes, None if self.onto is None else self.onto.tobytes())
+
+
 @dataclass(frozen=True, eq=False)
 class Readout:
-    """For one tree: states as [prompt, tap, ...], and per-token values for each prompt and each pair."""
+    """For one tree: states as [prompt, tap, ...], per-token values for each prompt and each pair, and summaries."""
 
     states: np.ndarray
     logprobs: list[np.ndarray]
     divergences: list[np.ndarray]
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def batches(trees: Iterable[Tree], tokens: int) -> Iterator[list[Tree]]:
@@ -57,13 +86,61 @@ def schedule(tree: Tree, chunk: int, start: int = 0, recompute: int = 0, keep_ca
     return list(zip(cuts[:-1], cuts[1:], cached, [*cached[1:], keep_cache], strict=True))
 
 
-def make_job(tree: Tree, chunk: int, start: int = 0, recompute: int = 0, keep_cache: bool = False) -> Job:
-    def tensor(values: Any) -> torch.Tensor:
-        return torch.from_numpy(np.asarray(values, dtype=np.int64))
+def in_order(taps: Iterable[Tap]) -> list[Tap]:
+    """As a pass reaches them. Hook names come last."""
+    return sorted(
+        {*taps}, key=lambda tap: (layer_order(tap[1]), SITES.index(tap[0])) if tap[0] in SITES else (np.inf, 9)
+    )
 
+
+def tensor(values: Any) -> torch.Tensor:
+    return torch.from_numpy(np.asarray(values, dtype=np.int64))
+
+
+def edit_of(change: Change, rows: np.ndarray) -> dict[str, Any]:
+    """A change as the kernel takes it, with only the rows of values that it uses. A row of −1 stays −1."""
+    used = np.unique(np.r_[0, rows[rows >= 0]])
+    return {
+        "kind": change.kind,
+        "stop": change.tap,
+        "values": torch.from_numpy(change.values[used].astype(np.float32)),
+        "heads": None if change.heads is None else torch.from_numpy(change.heads),
+        "rows": tensor(np.where(rows < 0, -1, np.searchsorted(used, rows))),
+    }
+
+
+def make_job(
+    tree: Tree,
+    reading: Reading,
+    chunk: int,
+    start: int = 0,
+    recompute: int = 0,
+    keep_cache: bool = False,
+    whole: bool = False,
+) -> Job:
+    """A pass ends at its last stop, which is the final norm if it scores or must leave a `whole` cache."""
     counts = [len(nodes) for nodes in tree.reads]
     score_nodes = np.unique(np.concatenate([nodes[:-1] for nodes in tree.scores]))
+    edits: list[dict[str, Any]] = []
+    hides, labels = [], np.zeros(len(tree) if reading.spans else 0)
+    for change, nodes, rows in tree.changes:
+        if change.kind == "label":
+            labels[nodes] = rows
+        elif change.kind == "hide":
+            hides.append({"nodes": tensor(nodes), "values": tensor(change.values)})
+        else:
+            edits.append(edit_of(change, rows) | {"nodes": tensor(nodes)})
+    needed = [*reading.taps, *[FINAL] * (whole or len(score_nodes) > 0)]
+    stops = in_order([*needed, *(edit["stop"] for edit in edits)])
     return {
+        "taps": reading.taps,
+        "stops": stops[: max(map(stops.index, needed), default=-1) + 1] or [FINAL],
+        "edits": edits,
+        "hides": hides,
+        "labels": tensor(labels),
+        "spans": reading.spans,
+        "writes": reading.writes,
+        "onto": None if reading.onto is None else torch.from_numpy(reading.onto).float(),
         "tokens": tensor(tree.tokens),
         "positions": tensor(tree.positions),
         "ends": tensor(tree.ends),
@@ -72,7 +149,6 @@ def make_job(tree: Tree, chunk: int, start: int = 0, recompute: int = 0, keep_ca
         "read_nodes": tensor(np.concatenate(tree.reads)),
         "read_rows": tensor(np.repeat(np.arange(len(counts)), counts)),
         "read_counts": tensor(counts).clamp(min=1),
-        "every_block": len(score_nodes) > 0,
         "score_nodes": tensor(score_nodes),
         "score_rows": [tensor(np.searchsorted(score_nodes, nodes[:-1])) for nodes in tree.scores],
         "targets": [tensor(tree.tokens[nodes[1:]]) for nodes in tree.scores],
@@ -96,8 +172,12 @@ def split_result(result: dict[str, Any], parts: Sequence[Sequence[int]]) -> Iter
             np.stack(taps, axis=1) if taps else np.empty((rows, 0, 0), np.float32),
             [values.numpy().astype(float) for values in result["logprobs"][row : row + rows]],
             [values.numpy().astype(float) for values in result["divergences"][pair : pair + pairs]],
+            {name: values[row : row + rows].numpy() for name, values in result["extras"].items()},
         )
-        if any((np.isnan(values) | np.isposinf(values)).any() for values in [*taps, *readout.logprobs]):
+        if any(
+            (np.isnan(values) | np.isposinf(values)).any()
+            for values in [*taps, *readout.logprobs, *readout.extras.values()]
+        ):
             raise PlanlensError("the model gave NaN or infinity: load it in float32 or bfloat16, not float16")
         row, pair = row + rows, pair + pairs
         yield readout

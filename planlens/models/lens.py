@@ -8,6 +8,7 @@ own hooks or weight changes on it, or because a bridge is all that we were given
 
 import contextlib
 import copy
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -18,10 +19,10 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from planlens.errors import PlanlensError
 from planlens.layers import EMBED, FINAL_NORM, Layer
-from planlens.models import kernel, selfcheck
-from planlens.models.anatomy import SITES
-from planlens.models.decoding import Batch, Decoding
-from planlens.models.jobs import Job, Tap
+from planlens.models import editing, finishing, selfcheck
+from planlens.models.decoding import Batch, Decoded, decoded
+from planlens.models.hooks import See, attach_to
+from planlens.models.jobs import FINAL, SITES, Job, Tap
 from planlens.models.local import Forward, LocalModel, fingerprint, has_user_hooks
 
 _HOOK_NAMES = {
@@ -32,7 +33,6 @@ _HOOK_NAMES = {
     EMBED: "blocks.0.hook_in",
     FINAL_NORM: "ln_final.hook_out",
 }
-_FINAL: Tap = ("resid", FINAL_NORM)
 _TRY_NNSIGHT = 'load it with backend="nnsight" (--backend nnsight)'
 
 
@@ -106,37 +106,29 @@ class LensModel(LocalModel):
         eager = self._through_bridge(taps) or self._hf.config._attn_implementation == "eager"
         return self._chunk or super()._chunk_tokens(taps) // (2 if eager else 1)
 
-    def _check_runs(self, plain: Job, tuned: Job, taps: list[Tap]) -> tuple[Any, Any, Any]:
-        results = super()._check_runs(plain, tuned, taps)
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
+        results = super()._check_runs(plain, tuned)
         if self._hf is not self._bridge.original_model and not has_user_hooks(self._hf.modules()):
-            kept = [i for i, (site, _) in enumerate(taps) if site == "resid"]
+            kept = [i for i, (site, _) in enumerate(tuned["taps"]) if site == "resid"]
+            job = tuned | {key: [tuned["taps"][i] for i in kept] for key in ("taps", "stops")}
             try:
-                seen = self._execute(tuned, self._bridge_forward(tuned, [taps[i] for i in kept]))[0]
+                seen = self._execute(job, self._bridge_forward(job))[0]
             except (RuntimeError, TypeError, ValueError) as error:
                 raise PlanlensError(f"TransformerLens cannot run {self.name} ({error}): {_TRY_NNSIGHT}") from error
             if not selfcheck.agree(seen, {"states": [results[1]["states"][i] for i in kept]}, self._dtype):
                 raise PlanlensError(f"TransformerLens and Hugging Face disagree on {self.name}: {_TRY_NNSIGHT}")
         return results
 
-    def _forward(self, job: Job, taps: list[Tap]) -> Forward:
-        if self._through_bridge(taps):
-            return self._bridge_forward(job, taps)
+    def _forward(self, job: Job) -> Forward:
+        if self._through_bridge(job["stops"]):
+            return self._bridge_forward(job)
+        return _hooked(self._hf, job, self._attach, lambda tap, step, value: value[0, step["picks"]])
 
-        def attach(tap: Tap, see: Callable[[Any], None]) -> Any:
-            path, side = self._anatomy.locate(tap)
-            module = self._hf.get_submodule(path)
-            if side == "output":
-                handle = module.register_forward_hook(lambda _, args, output: see(kernel.primary(output)))
-            else:
-                handle = module.register_forward_pre_hook(
-                    lambda _, args, kwargs: see(args[0] if args else kwargs["hidden_states"]), with_kwargs=True
-                )
-            return handle.remove
+    def _attach(self, tap: Tap, see: See) -> Callable[[], None]:
+        return attach_to(self._hf, *self._anatomy.locate(tap), see)
 
-        return _hooked(self._hf, job, taps, attach, lambda tap, step, value: value[0, step["picks"]])
-
-    def _bridge_forward(self, job: Job, taps: list[Tap]) -> Forward:
-        axes = {tap: self._position_axes(_hook_name(tap)) for tap in taps if tap[0] not in SITES}
+    def _bridge_forward(self, job: Job) -> Forward:
+        axes = {tap: self._position_axes(_hook_name(tap)) for tap in job["taps"] if tap[0] not in SITES}
 
         def pick(tap: Tap, step: dict[str, Any], value: Any) -> Any:
             query, *key = axes.get(tap, [1])
@@ -145,9 +137,9 @@ class LensModel(LocalModel):
                 return _by_position(job, step, rows, 0.0 if "pattern" in tap[0] else -torch.inf)
             return rows.flatten(1) if tap[0] == "heads" else rows
 
-        return _hooked(self._bridge.original_model, job, taps, self._attach_to_bridge, pick)
+        return _hooked(self._bridge.original_model, job, self._attach_to_bridge, pick)
 
-    def _attach_to_bridge(self, tap: Tap, see: Callable[[Any], None]) -> Callable[[], None]:
+    def _attach_to_bridge(self, tap: Tap, see: See) -> Callable[[], None]:
         name = _hook_name(tap)
         if name not in self._bridge.hook_dict:
             raise PlanlensError(f"{self.name} has no hook {name!r}: {_TRY_NNSIGHT}, or read another site")
@@ -183,38 +175,54 @@ class LensModel(LocalModel):
             self._axes[name] = axes
         return self._axes[name]
 
-    def _decode(self, batch: Batch, options: dict[str, Any], decoding: Decoding) -> torch.Tensor:
-        model, setup, draws = self._active(), self._setup, iter(batch["draws"].T)
+    def _decode(self, batch: Batch, options: dict[str, Any]) -> list[Decoded]:
+        bridged, setup = self._through_bridge(batch["stops"]), self._setup
+        model, attach = (self._bridge.original_model, self._attach_to_bridge) if bridged else (self._hf, self._attach)
+        states, written = [], 0
 
-        def sample(module: Any, args: Any, raw: Any) -> Any:
-            return kernel.force_sample(raw, setup, decoding.temperature, next(draws)) if decoding.temperature else raw
+        def see(stop: Tap, value: Any) -> Any:
+            new = editing.edited(value, editing.decoding_edits(batch, stop, written, value.shape[1]))
+            if stop == batch["tap"]:
+                states.append((value if new is None else new)[:, -1].flatten(1).clone())
+            return new
 
-        with model.get_submodule(self._anatomy.unembed).register_forward_hook(sample):
+        def sample(raw: Any) -> Any:
+            nonlocal written
+            written += 1
+            return finishing.force_sample(raw, setup, batch["temperature"], batch["draws"][:, written - 1])
+
+        with contextlib.ExitStack() as hooks:
+            for stop in batch["stops"]:
+                hooks.callback(attach(stop, functools.partial(see, stop)))
+            hooks.callback(attach_to(model, self._anatomy.unembed, "output", sample))
             ids, mask = batch["ids"].to(self._device), batch["mask"].to(self._device)
-            return model.generate(input_ids=ids, attention_mask=mask, **options).cpu()
+            return decoded(batch, model.generate(input_ids=ids, attention_mask=mask, **options), states)
 
 
-def _hooked(model: Any, job: Job, taps: list[Tap], attach: Callable[..., Any], pick: Callable[..., Any]) -> Forward:
-    """A forward for the kernel that reads with hooks, and stops as soon as it has read them all."""
-    scoring = job["every_block"]
+def _hooked(model: Any, job: Job, attach: Callable[..., Any], pick: Callable[..., Any]) -> Forward:
+    """A forward for the kernel that edits and reads with hooks, and ends as soon as it has read all it needs."""
+    needed = {*job["taps"]} | {*job["stops"]} & {FINAL}
 
     def forward(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
-        read: dict[int, Any] = {}
+        read: dict[Tap, Any] = {}
+        finals = []
 
-        def reader(slot: int) -> Callable[[Any], None]:
-            def see(value: Any) -> None:
-                read[slot] = pick(taps[slot], step, value) if slot < len(taps) else value[0, step["score_picks"]]
-                if len(read) == len(taps) + scoring:
-                    raise _AllRead
-
-            return see
+        def see(stop: Tap, value: Any) -> Any:
+            seen, new = editing.at_stop(step, stop, value)
+            if stop == FINAL:
+                finals.append(seen[0, step["score_picks"]])
+            if stop in needed:
+                read[stop] = pick(stop, step, seen)
+            if len(read) == len(needed):
+                raise _AllRead
+            return new
 
         with contextlib.ExitStack() as hooks, contextlib.suppress(_AllRead):
-            for slot, tap in enumerate([*taps, _FINAL] if scoring else taps):
-                hooks.callback(attach(tap, reader(slot)))
+            for stop in job["stops"]:
+                hooks.callback(attach(stop, functools.partial(see, stop)))
             model(**inputs)
-            raise PlanlensError(f"a pass of this model never reached all of {taps}: {_TRY_NNSIGHT}")
-        return [read[slot] for slot in range(len(taps))], read.get(len(taps)), inputs.get("past_key_values")
+            raise PlanlensError(f"a pass of this model never reached all of {job['stops']}: {_TRY_NNSIGHT}")
+        return [read[tap] for tap in job["taps"]], next(iter(finals), None), inputs.get("past_key_values")
 
     return forward
 

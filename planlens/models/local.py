@@ -15,12 +15,12 @@ import torch
 
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
-from planlens.models import kernel
+from planlens.models import finishing, kernel
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import Model, Progress, eos_ids
 from planlens.models.cpu import tuned_cpu
-from planlens.models.decoding import Batch, Decoding
-from planlens.models.jobs import Job, Readout, Tap, batches, make_job, sizes, split_result
+from planlens.models.decoding import Batch, Decoded, Decoding
+from planlens.models.jobs import Job, Reading, Readout, Tap, batches, make_job, sizes, split_result
 from planlens.models.memory import Memory, Visit
 from planlens.prompts.template import Template
 from planlens.prompts.tree import Prompt, Sharing, Tree, common_prefix
@@ -38,10 +38,10 @@ class LocalModel(Model):
         self._load = load
 
     @abstractmethod
-    def _forward(self, job: Job, taps: list[Tap]) -> Forward: ...
+    def _forward(self, job: Job) -> Forward: ...
 
     @abstractmethod
-    def _decode(self, batch: Batch, options: dict[str, Any], decoding: Decoding) -> torch.Tensor:
+    def _decode(self, batch: Batch, options: dict[str, Any]) -> list[Decoded]:
         """Hugging Face's `generate` on one batch."""
 
     def _open(self) -> None:
@@ -127,46 +127,45 @@ class LocalModel(Model):
         setup = self._setup
         with self._running():
             result, cache, held = kernel.run_job(job, setup, forward, cache, held, visit)
-            unembed = self._active().get_submodule(self._anatomy.unembed)
-            return result | kernel.score_job(job, setup, result["finals"], unembed), cache, held
+            return result | finishing.finish_job(job, setup, result, self._active().get_submodule), cache, held
 
-    def _check_runs(self, plain: Job, tuned: Job, taps: list[Tap]) -> tuple[Any, Any, Any]:
-        results = [self._execute(job, self._forward(job, taps))[0] for job in (plain, tuned)]
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
+        results = [self._execute(job, self._forward(job))[0] for job in (plain, tuned)]
         start, stop, *_ = plain["passes"][0]
         with self._running():
             own = self._active()(input_ids=plain["tokens"][None, start : stop - 1].to(self._device)).logits
             raw = self._active().get_submodule(self._anatomy.unembed)(results[0]["finals"][None, :1])
-        return results[0], results[1], (kernel.finish_logits(raw, self._setup)[0, 0].cpu(), own[0, -1].cpu())
+        return results[0], results[1], (finishing.finish_logits(raw, self._setup)[0, 0].cpu(), own[0, -1].cpu())
 
     def _run(
-        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None, memory: Memory | None
+        self, trees: Iterable[Tree], reading: Reading, progress: Progress, folder: Path | None, memory: Memory | None
     ) -> Iterator[Readout]:
-        if memory is not None and self._remembers():
+        if memory is not None and self.takes_masks():
             for tree in trees:
-                yield from split_result(self._visit(tree, taps, memory)[0], sizes([tree]))
+                yield from split_result(self._visit(tree, reading, memory)[0], sizes([tree]))
                 progress(len(tree))
             return
-        sharing, chunk = self._sharing, self._chunk_tokens(taps)
+        sharing, chunk = self._sharing, self._chunk_tokens(reading.taps)
         if has_user_hooks(self._modules()):
             sharing = "none"
             warn("the model has hooks on it, so each prompt runs whole and alone, as a hook expects: slower")
         cache = held = None
-        for batch, job, path in _jobs(trees, sharing, chunk):
-            forward = _reporting(self._forward(job, taps), progress, sum(map(len, batch)) / len(job["passes"]))
+        for batch, job, path in _jobs(trees, reading, sharing, chunk):
+            forward = _reporting(self._forward(job), progress, sum(map(len, batch)) / len(job["passes"]))
             result, cache, held = self._execute(job, forward, cache, held)
             if len(path):
                 kernel.keep_in_cache(cache, torch.searchsorted(held, torch.from_numpy(path)))
                 held = torch.arange(len(path))
             yield from split_result(result, sizes(batch))
 
-    def _remembers(self) -> bool:
+    def takes_masks(self) -> bool:
         return self._sharing == "tree" and not has_user_hooks(self._modules())
 
-    def _visit(self, tree: Tree, taps: list[Tap], memory: Memory) -> tuple[Any, Visit]:
-        visit, chunk = Visit(memory, tree), self._chunk_tokens(taps)
+    def _visit(self, tree: Tree, reading: Reading, memory: Memory) -> tuple[Any, Visit]:
+        visit, chunk = Visit(memory, tree), self._chunk_tokens(reading.taps)
         spare_keys = (2 if self._device.type == "cpu" else 8) * self.d_model
-        job = make_job(tree, chunk) | {"passes": visit.passes(chunk, spare_keys), "every_block": True}
-        return self._execute(job, self._forward(job, taps), visit=visit)[0], visit
+        job = make_job(tree, reading, chunk, whole=True) | {"passes": visit.passes(chunk, spare_keys)}
+        return self._execute(job, self._forward(job), visit=visit)[0], visit
 
     def _generate(
         self,
@@ -175,28 +174,30 @@ class LocalModel(Model):
         options: dict[str, Any],
         decoding: Decoding,
         memory: Memory | None,
-    ) -> list[torch.Tensor]:
+    ) -> list[list[Decoded]]:
         outputs, kept = [], memory or Memory()
         for group, batch in zip(prompts, batches, strict=True):
             extra: dict[str, Any] = {}
-            if self._remembers() and batch["ids"].shape[1] > 1:
+            if self.takes_masks() and batch["ids"].shape[1] > 1:
                 unread = Tree([replace(prompt, read=np.empty(0, int)) for prompt in group])
-                extra["past_key_values"] = self._visit(unread, [], kept)[1].before_last()
+                extra["past_key_values"] = self._visit(unread, Reading([]), kept)[1].before_last()
             if memory is None:
                 kept.sweep()
             if decoding.until:
                 start = batch["ids"].shape[1]
                 extra["stopping_criteria"] = [functools.partial(_matched, self.tokenizer, decoding.until, start)]
             with self._running():
-                outputs.append(self._decode(batch, options | extra, decoding))
+                outputs.append(self._decode(batch, options | extra))
         return outputs
 
-    def workload(self, trees: Iterable[Tree], taps: list[Tap]) -> Iterator[list[Job]]:
+    def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
         chunk = self._chunk or (2048 if torch.cuda.is_available() else 512)
-        return ([job] for _, job, _ in _jobs(trees, self._sharing, chunk))
+        return ([job] for _, job, _ in _jobs(trees, reading, self._sharing, chunk))
 
 
-def _jobs(trees: Iterable[Tree], sharing: Sharing, chunk: int) -> Iterator[tuple[list[Tree], Job, np.ndarray]]:
+def _jobs(
+    trees: Iterable[Tree], reading: Reading, sharing: Sharing, chunk: int
+) -> Iterator[tuple[list[Tree], Job, np.ndarray]]:
     """Each batch, its job, and the nodes to leave in the cache.
 
     The last path computed stays there, and the next job starts where it parts from that path.
@@ -208,15 +209,15 @@ def _jobs(trees: Iterable[Tree], sharing: Sharing, chunk: int) -> Iterator[tuple
         # A job that scores goes through every layer and another may not, so their caches differ.
         start = _reusable(tree, cached) if carries and scoring == any(tree.scored) else 0
         path = tree.path(len(tree) - 1) if carries else np.empty(0, int)
-        cached, scoring = tree.tokens[path], any(tree.scored)
-        yield batch, make_job(tree, chunk, start, keep_cache=carries), path
+        cached, scoring = tree.keys[path], any(tree.scored)
+        yield batch, make_job(tree, reading, chunk, start, keep_cache=carries), path
 
 
 def _reusable(tree: Tree, path: np.ndarray) -> int:
     """How many of the tree's first nodes lie on `path` and need not be read."""
     first_path = common_prefix(tree.positions, np.arange(len(tree)))
     needed = min(int(nodes.min()) for nodes in [*tree.reads, *tree.scores] if len(nodes))
-    return min(common_prefix(tree.tokens[:first_path], path), needed)
+    return min(common_prefix(tree.keys[:first_path], path), needed)
 
 
 def _matched(tokenizer: Any, until: re.Pattern[str], start: int, ids: torch.Tensor, scores: Any, **_: Any) -> Any:

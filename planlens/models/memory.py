@@ -73,7 +73,7 @@ class Visit:
 
     def __init__(self, memory: Memory, tree: Tree) -> None:
         self._memory, self._tree, self._parents = memory, tree, tree.parents()
-        self._tokens = tree.tokens.tolist()
+        self._tokens = tree.keys.tolist()
         self._slots = memory.find(self._tokens, self._parents.tolist())
         # A last token that is not read has no use: a score comes from the token before it.
         self._wanted = (self._slots == _UNKNOWN) & (tree.ends > np.arange(1, len(tree) + 1))

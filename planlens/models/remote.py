@@ -16,17 +16,16 @@ from nnsight.tracing.backend import Backend
 
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
-from planlens.models import kernel, traces
+from planlens.models import editing, finishing, kernel, traces
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import Model, Progress, eos_ids
-from planlens.models.decoding import Batch, Decoding
+from planlens.models.decoding import Batch, Decoded, Decoding, decoded, rows_of
 from planlens.models.hub import explained, generation_config
-from planlens.models.jobs import Job, Readout, Tap, batches, make_job, sizes, split_result
+from planlens.models.jobs import Job, Reading, Readout, batches, make_job, sizes, split_result
 from planlens.models.memory import Memory
 from planlens.models.ndif import Client, TooLarge
 from planlens.models.sizing import Sizes
 from planlens.models.tickets import Journal, Request, Ticket
-from planlens.models.traced import trace_setup
 from planlens.prompts.template import Template
 from planlens.prompts.tree import Prompt, Tree
 
@@ -76,9 +75,9 @@ class RemoteModel(Model):
         self._anatomy = Anatomy.of(self._envoy._module)
         self._eos = eos_ids(self.config, generation_config(self.name, self._asked_revision))
 
-    def _check_runs(self, plain: Job, tuned: Job, taps: list[Tap]) -> tuple[Any, Any, Any]:
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
         try:
-            answer = self._ask(traces.check, [plain, tuned], self._setup(taps), _FIRST_CONTACT)
+            answer = self._ask(traces.check, [plain, tuned], self._setup, _FIRST_CONTACT)
         except TooLarge as error:
             raise PlanlensError(f"the server cannot run even a few tokens ({error}): try again later") from None
         self.expected_precision, self._sandboxed = answer["dtype"].removeprefix("torch."), answer["sandboxed"]
@@ -87,22 +86,23 @@ class RemoteModel(Model):
     def _provenance(self) -> dict[str, Any]:
         return {"host": self._client.host, "sandboxed": self._sandboxed, "weights": None, "hooks": None}
 
-    def workload(self, trees: Iterable[Tree], taps: list[Tap]) -> Iterator[list[Job]]:
-        return ([job for _, job in self._jobs(group, self._chunk_for(group))] for group in self._groups(trees, taps))
+    def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
+        groups = self._groups(trees, reading)
+        return ([job for _, job in self._jobs(group, reading, self._chunk_for(group))] for group in groups)
 
     def _run(
-        self, trees: Iterable[Tree], taps: list[Tap], progress: Progress, folder: Path | None, memory: Memory | None
+        self, trees: Iterable[Tree], reading: Reading, progress: Progress, folder: Path | None, memory: Memory | None
     ) -> Iterator[Readout]:
-        self._require_parts(taps)
-        journal, setup, done = Journal(folder), self._setup(taps), []
+        journal, setup, done = Journal(folder), self._setup, []
 
         def key(tree: Tree) -> str:
-            return digest(self._client.host, self._model_key, self.expected_precision, taps, tree.digest())
+            return digest(self._client.host, self._model_key, self.expected_precision, reading.digest(), tree.digest())
 
         def parcel(group: list[Tree], ticket: Ticket | None = None) -> _Parcel:
             def send() -> tuple[str, dict[str, Any]]:
                 made.chunk = self._chunk_for(group)
-                merged, jobs = zip(*self._jobs(group, made.chunk), strict=True)
+                merged, jobs = zip(*self._jobs(group, reading, made.chunk), strict=True)
+                self._require_parts([stop for job in jobs for stop in job["stops"]])
                 contents = {"trees": made.keys, "sizes": [sizes(batch) for batch in merged]}
                 return self._submit(traces.read, list(jobs), setup), contents
 
@@ -117,7 +117,7 @@ class RemoteModel(Model):
                 if ticket:
                     yield parcel(list(some), ticket)
                 else:
-                    yield from map(parcel, self._groups(some, taps))
+                    yield from map(parcel, self._groups(some, reading))
 
         waiting, coming = deque[_Parcel](), parcels()
         while True:
@@ -166,12 +166,12 @@ class RemoteModel(Model):
         warn(f"a request was too large for the server ({error}), so it is sent again in smaller parts")
         return [half for half in (trees[: len(trees) // 2], trees[len(trees) // 2 :]) if half]
 
-    def _groups(self, trees: Iterable[Tree], taps: list[Tap]) -> Iterator[list[Tree]]:
+    def _groups(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Tree]]:
         group: list[Tree] = []
         load = 0.0
         for tree in trees:
             exact = all(len(nodes) == 1 for nodes in tree.reads)
-            size = len(tree.last) * len(taps) * self.d_model * (self._dtype.itemsize if exact else 4)
+            size = len(tree.last) * len(reading.taps) * self.d_model * (self._dtype.itemsize if exact else 4)
             share = max(len(tree) / REQUEST_TOKENS, size / REQUEST_BYTES)
             if group and load + share > 1:
                 yield group
@@ -181,10 +181,10 @@ class RemoteModel(Model):
         if group:
             yield group
 
-    def _jobs(self, group: list[Tree], chunk: int) -> Iterator[tuple[list[Tree], Job]]:
+    def _jobs(self, group: list[Tree], reading: Reading, chunk: int) -> Iterator[tuple[list[Tree], Job]]:
         # The sandbox copies a cache across a socket, so a short opening is cheaper to compute again.
         for batch in batches(group, REQUEST_TOKENS):
-            yield batch, make_job(Tree.merge(batch, self._sharing), chunk, recompute=chunk // 8)
+            yield batch, make_job(Tree.merge(batch, self._sharing), reading, chunk, recompute=chunk // 8)
 
     def _chunk_for(self, group: list[Tree]) -> int:
         """The longest pass that fits the server's memory, short of where masked attention costs too much."""
@@ -211,28 +211,26 @@ class RemoteModel(Model):
         options: dict[str, Any],
         decoding: Decoding,
         memory: Memory | None,
-    ) -> list[torch.Tensor]:
-        return self._decode(batches, self._setup([]) | {"options": options, "temperature": decoding.temperature})
+    ) -> list[list[Decoded]]:
+        self._require_parts([stop for batch in batches for stop in batch["stops"]])
+        return self._decode(batches, self._setup | {"options": options})
 
-    def _decode(self, batches: list[Batch], setup: dict[str, Any]) -> list[torch.Tensor]:
+    def _decode(self, batches: list[Batch], setup: dict[str, Any]) -> list[list[Decoded]]:
         try:
-            return self._ask(traces.generate, batches, setup)["results"]
+            results = self._ask(traces.generate, batches, setup)["results"]
+            return [decoded(batch, *result) for batch, result in zip(batches, results, strict=True)]
         except TooLarge as error:
             if len(batches) > 1:
-                return [ids for batch in batches for ids in self._decode([batch], setup)]
-            rows = len(batches[0]["ids"])
-            if rows == 1:
+                return [rows for batch in batches for rows in self._decode([batch], setup)]
+            count = len(batches[0]["ids"])
+            if count == 1:
                 raise PlanlensError(f"one prompt is too much for the server ({error}): shorten it") from None
-        cuts = (slice(rows // 2), slice(rows // 2, rows))
-        halves = [self._decode([{k: v[cut] for k, v in batches[0].items()}], setup)[0] for cut in cuts]
-        lines = [line for half in halves for line in half]
-        return [
-            torch.nn.utils.rnn.pad_sequence(lines, batch_first=True, padding_value=setup["options"]["pad_token_id"])
-        ]
+        halves = [rows_of(batches[0], rows) for rows in (slice(count // 2), slice(count // 2, count))]
+        return [[row for half in halves for row in self._decode([half], setup)[0]]]
 
-    def _setup(self, taps: list[Tap]) -> dict[str, Any]:
-        # The server fills in its own precision and device.
-        return self._anatomy.setup(self.config, self._dtype, "cpu") | trace_setup(self._anatomy, taps)
+    @property
+    def _setup(self) -> dict[str, Any]:
+        return self._anatomy.setup(self.config, self._dtype, "cpu")  # the server fills in its precision and device
 
     def _ask(self, function: Any, work: list[Any], setup: dict[str, Any], patience: float | None = None) -> Any:
         request = Request(self._client, Journal(None), lambda: (self._submit(function, work, setup), {}))
@@ -251,7 +249,7 @@ class _Packer(Backend):
 
 
 def _pack(model: Any, function: Any, work: list[Any], setup: dict[str, Any]) -> bytes:
-    for module in (kernel, traces):  # the server has no planlens, so their source goes along
+    for module in (editing, finishing, kernel, traces):  # the server has no planlens, so their source goes along
         nnsight.register(module)
     packer = _Packer()
     with model.session(backend=packer):

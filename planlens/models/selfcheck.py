@@ -7,16 +7,16 @@ import torch
 
 from planlens.layers import EMBED, FINAL_NORM
 from planlens.models.anatomy import Anatomy
-from planlens.models.jobs import Job, Tap, make_job
+from planlens.models.jobs import Job, Reading, Tap, make_job
 from planlens.prompts.tree import Prompt, Sharing, Tree
 
 
-def check_job(vocabulary: int, sharing: Sharing) -> Job:
+def check_job(vocabulary: int, sharing: Sharing, taps: list[Tap]) -> Job:
     """A few prompts that branch and nest, in chunks so small that the cache is both cut and gathered."""
     ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 4 + 2, 16)
     sequences = [ids[:9], ids[:6], np.r_[ids[:3], ids[9:]]]
     prompts = [Prompt(s.astype(np.int32), np.array([len(s) - 1]), scored=1) for s in sequences]
-    return make_job(Tree(prompts, sharing=sharing), chunk=6)
+    return make_job(Tree(prompts, sharing=sharing), Reading(taps), chunk=6)
 
 
 def check_taps(anatomy: Anatomy, parts: bool) -> list[Tap]:

@@ -12,7 +12,11 @@ from typing import Any
 import nnsight
 import torch
 
-from planlens.models.kernel import finish_logits, force_sample, primary, run_job, score_job
+from planlens.models.editing import at_stop, decoding_edits, edited, primary, with_primary
+from planlens.models.finishing import finish_job, finish_logits, force_sample
+from planlens.models.kernel import run_job
+
+EMBEDDING, FINAL = ("resid", "embed"), ("resid", "final_norm")
 
 
 def read(model: Any, jobs: list[dict[str, Any]], setup: dict[str, Any]) -> dict[str, Any]:
@@ -21,13 +25,12 @@ def read(model: Any, jobs: list[dict[str, Any]], setup: dict[str, Any]) -> dict[
     results = []
     for job in jobs:
         result = run_job(job, setup, forward_of(model, job, setup))[0]
-        finals = result.pop("finals")
-        if finals is None:
-            result.update(score_job(job, setup, finals, primary))
+        if result["finals"] is None and not job["writes"]:
+            result = finish_job(job, setup, result, primary)
         else:
             with model.trace(input_ids=job["tokens"][None, :1], use_cache=False):
-                scores = nnsight.save(score_job(job, setup, finals, find(model, setup["unembed"])))
-            result.update(scores)
+                done = nnsight.save(finish_job(job, setup, result, lambda path: find(model, path)))
+            result = dict(done)
         if bool((job["read_counts"] == 1).all()):
             narrow = [state.to(setup["dtype"]) for state in result["states"]]
             if all(torch.equal(a.float(), b) for a, b in zip(narrow, result["states"], strict=True)):
@@ -45,60 +48,62 @@ def describe(model: Any, setup: dict[str, Any]) -> dict[str, Any]:
 
 
 def forward_of(model: Any, job: dict[str, Any], setup: dict[str, Any]) -> Any:
-    scoring = job["every_block"]
-    taps, last = setup["taps"], None if scoring else setup["last_block"]
-
     def forward(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
-        if not (inputs["use_cache"] and taps[:1] == [(f"{setup['blocks']}.0", "input")]):
-            return one_pass(model, setup, step, inputs, taps, last, scoring)
-        # In the sandbox, reading a block's input hands that block a copy of the cache, and its keys are lost.
-        # The embedding does not depend on earlier tokens, so it gets a pass of its own through one block.
-        alone = {key: inputs[key] for key in ("input_ids", "position_ids", *setup["forward_options"])}
-        embedded = one_pass(
-            model, setup, {**step, "keeps_cache": False}, {**alone, "use_cache": False}, taps[:1], 0, False
-        )
-        states, final, cache = one_pass(model, setup, step, inputs, taps[1:], last, scoring)
-        return embedded[0] + states, final, cache
+        stops, read = job["stops"], {}
+        if inputs["use_cache"] and stops[0] == EMBEDDING:
+            # In the sandbox, reading a block's input hands that block a copy of the cache, and its keys are lost.
+            # The embedding does not depend on earlier tokens, so it gets a pass of its own through one block.
+            alone = {key: inputs[key] for key in ("input_ids", "position_ids", *setup["forward_options"])}
+            bare = {**step, "keeps_cache": False, "edits": [], "restore": {}}
+            read, stops = one_pass(model, setup, bare, {**alone, "use_cache": False}, stops[:1]), stops[1:]
+        read = {**read, **one_pass(model, setup, step, inputs, stops)}
+        return [read[tap] for tap in job["taps"]], read.get("final"), read.get("cache")
 
     return forward
 
 
-def one_pass(
-    model: Any,
-    setup: dict[str, Any],
-    step: dict[str, Any],
-    inputs: dict[str, Any],
-    taps: list[tuple[str, str]],
-    last: int | None,
-    scoring: bool,
-) -> Any:
-    """Read the taps, and skip the blocks after `last`."""
+def one_pass(model: Any, setup: dict[str, Any], step: dict[str, Any], inputs: dict[str, Any], stops: list[Any]) -> Any:
+    """Edit and read at the stops, and skip the blocks after the last of them."""
     blocks = find(model, setup["blocks"])
+    last = 0 if stops in ([], [EMBEDDING]) else stops[-1][1]
+    visited = stops if FINAL in stops or ("resid", last) in stops else [*stops, ("resid", last)]
     # nnsight cannot take a mask for each kind of layer, so those are handed to the decoder itself.
     masks = inputs["attention_mask"] if isinstance(inputs.get("attention_mask"), dict) else None
     if masks is not None:
         inputs = {**inputs, "attention_mask": masks["full_attention"]}
     with model.trace(**inputs):
-        seen = nnsight.save({"states": [], "final": None, "cache": None})
+        seen = nnsight.save({})
         if masks is not None:
             decoder = find(model, setup["blocks"].rpartition(".")[0])
             arguments, keywords = decoder.inputs
             decoder.inputs = (arguments, {**keywords, "attention_mask": masks})
-        for path, side in taps:
-            value = getattr(find(model, path), side)
-            seen["states"].append(primary(value)[0, step["picks"]])
-        if scoring:
-            if taps[-1:] != [(setup["final_norm"], "output")]:
-                value = find(model, setup["final_norm"]).output
-            seen["final"] = value[0, step["score_picks"]]
-        elif last is not None:
-            if taps[-1:] != [(f"{setup['blocks']}.{last}", "output")]:
-                value = blocks[last].output
+        for stop in visited:
+            value = fetch(model, setup, stop)
+            state, new = at_stop(step, stop, primary(value))
+            value = put(model, setup, stop, value, new)
+            seen[stop] = state[0, step["picks"]]
+        if FINAL in stops:
+            seen["final"] = state[0, step["score_picks"]]
+        else:
             for later in range(last + 1, len(blocks)):
                 blocks[later].skip(value)
         if step["keeps_cache"]:
             seen["cache"] = model.output.past_key_values
-    return seen["states"], seen["final"], seen["cache"]
+    return seen
+
+
+def fetch(model: Any, setup: dict[str, Any], stop: Any) -> Any:
+    path, side = setup["places"][stop]
+    return getattr(find(model, path), side)
+
+
+def put(model: Any, setup: dict[str, Any], stop: Any, value: Any, new: Any) -> Any:
+    """Have the model go on with `new`, if there is one, in place of the first part of `value`."""
+    if new is not None:
+        path, side = setup["places"][stop]
+        value = with_primary(value, new)
+        setattr(find(model, path), side, value)
+    return value
 
 
 def check(model: Any, jobs: list[dict[str, Any]], setup: dict[str, Any]) -> dict[str, Any]:
@@ -112,17 +117,25 @@ def check(model: Any, jobs: list[dict[str, Any]], setup: dict[str, Any]) -> dict
 
 
 def generate(model: Any, batches: list[dict[str, Any]], setup: dict[str, Any]) -> dict[str, Any]:
-    outputs, unembed, temperature = [], find(model, setup["unembed"]), setup["temperature"]
+    outputs, unembed = [], find(model, setup["unembed"])
     for batch in batches:
         with model.generate(**setup["options"]) as tracer:
             with tracer.invoke(input_ids=batch["ids"], attention_mask=batch["mask"]):
-                if temperature:
+                states = nnsight.save([])
+                if batch["temperature"] or batch["stops"]:
                     for step in tracer.iter[:]:
-                        raw = unembed.output
-                        unembed.output = force_sample(raw, setup, temperature, batch["draws"][:, step])
+                        for stop in batch["stops"]:
+                            value = fetch(model, setup, stop)
+                            new = edited(primary(value), decoding_edits(batch, stop, step, primary(value).shape[1]))
+                            value = put(model, setup, stop, value, new)
+                            if stop == batch["tap"]:
+                                states.append(primary(value)[:, -1].cpu().clone())
+                        if batch["temperature"]:
+                            raw = unembed.output
+                            unembed.output = force_sample(raw, setup, batch["temperature"], batch["draws"][:, step])
             with tracer.invoke():  # its own invoke, which an early end of sequence does not lose
                 ids = nnsight.save(tracer.result)
-        outputs.append(ids.cpu())
+        outputs.append((ids.cpu(), list(states)))
     return {"results": outputs}
 
 

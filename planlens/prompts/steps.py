@@ -1,9 +1,11 @@
 """The prompt of each step of an episode, and where to read in it."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +76,9 @@ def step_prompts(
     for step, (index, ids) in enumerate(zip(episode.steps, template.encode(texts), strict=True)):
         positions, scored = np.array([len(ids) - 1]), 0
         if read.startswith("span:"):
-            positions = _span_positions(template, episode, index, style, texts[step], read[len("span:") :])
+            positions = span_finder(template, episode.messages[:index], episode.tools, style)(
+                read.removeprefix("span:")
+            )
         if read == "reply":
             reply = replies[step]
             if score and reply.action_end < len(reply.ids):
@@ -126,14 +130,22 @@ def dropped_note(kind: str) -> str:
     return f"the chat template drops earlier {kind} from the prompts, so the model never sees it: {cure}"
 
 
-def _span_positions(template: Template, episode: Episode, stop: int, style: Style, text: str, tag: str) -> np.ndarray:
-    marked = [_bracket(message, tag) for message in episode.messages[:stop]]
-    parts = re.split(f"[{_OPEN}{_CLOSE}]", template.render(marked, episode.tools, style))
-    if "".join(parts) != text or len(parts) % 2 == 0:
-        raise PlanlensError(f"the chat template rewrites the {tag!r} span, so it cannot be found in the prompt")
-    bounds = np.cumsum([len(part) for part in parts])[:-1].reshape(-1, 2)
-    offsets = np.array(template.token_offsets(text, special=template.is_plain))
-    return np.flatnonzero(((offsets[:, :1] < bounds[:, 1]) & (offsets[:, 1:] > bounds[:, 0])).any(axis=1))
+def span_finder(
+    template: Template, messages: Sequence[Message], tools: Sequence[Any], style: Style
+) -> Callable[[str], np.ndarray]:
+    """A function from a tag to the positions of its text, in the prompt that these messages make."""
+
+    @functools.cache
+    def find(tag: str) -> np.ndarray:
+        text = template.render(messages, tools, style)
+        parts = re.split(f"[{_OPEN}{_CLOSE}]", template.render([_bracket(m, tag) for m in messages], tools, style))
+        if "".join(parts) != text or len(parts) % 2 == 0:
+            raise PlanlensError(f"the chat template rewrites the {tag!r} span, so it cannot be found in the prompt")
+        bounds = np.cumsum([len(part) for part in parts])[:-1].reshape(-1, 2)
+        offsets = np.array(template.token_offsets(text, special=template.is_plain))
+        return np.flatnonzero(((offsets[:, :1] < bounds[:, 1]) & (offsets[:, 1:] > bounds[:, 0])).any(axis=1))
+
+    return find
 
 
 def _bracket(message: Message, tag: str) -> Message:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from planlens.hashing import digest
+from planlens.prompts.marks import Change, Mark, token_keys
 
 # tree: every common prefix is shared. paths: only a sequence that is wholly a prefix of another is.
 # none: every sequence stands alone.
@@ -15,11 +16,12 @@ Sharing = Literal["tree", "paths", "none"]
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Token ids, the positions whose states are averaged into one row, and how many last ids to score."""
+    """Token ids, the positions whose states are averaged into one row, how many last ids to score, and edits."""
 
     ids: np.ndarray
     read: np.ndarray
     scored: int = 0
+    marks: tuple[Mark, ...] = ()
 
     @classmethod
     def last_token(cls, ids: Sequence[int] | np.ndarray) -> "Prompt":
@@ -39,6 +41,7 @@ class Tree:
     """Nodes are numbered depth first, so node i is an ancestor of node j exactly when i < j < ends[i].
 
     `pairs` are the pairs of prompts whose scored tokens are compared by KL divergence.
+    Tokens are shared only if their marks are the same too.
     An `isolated` tree shares no work with its neighbours and is chunked differently.
     """
 
@@ -50,26 +53,37 @@ class Tree:
         isolated: bool = False,
     ) -> None:
         self.pairs, self.sharing, self.isolated = list(pairs), sharing, isolated
-        self.scored = [prompt.scored for prompt in prompts]
+        self.scored, self.marks = [prompt.scored for prompt in prompts], [prompt.marks for prompt in prompts]
         self.last = [0] * len(prompts)  # each prompt's final node
         self.reads: list[np.ndarray] = [np.empty(0, int)] * len(prompts)  # each prompt's nodes to average
         self.scores = list(self.reads)  # each prompt's scored nodes, and the one before them
-        tokens, positions, closed = [], [], []
+        tokens, keys, positions, closed = [], [], [], []
+        marked: dict[tuple[int, Change], list[np.ndarray]] = {}
         path, previous, size = np.empty(0, np.int32), np.empty(0, np.int32), 0
-        for index in sorted(range(len(prompts)), key=lambda i: prompts[i].ids.astype(">u4").tobytes()):
+        keyed = [token_keys(prompt.ids, prompt.marks) if prompt.marks else prompt.ids for prompt in prompts]
+        for index in sorted(range(len(prompts)), key=lambda i: keyed[i].astype(">u8").tobytes()):
             ids = prompts[index].ids
-            shared = common_prefix(previous, ids)
+            shared = common_prefix(previous, keyed[index])
             if sharing == "none" or (sharing == "paths" and shared < len(previous)):
                 shared = 0
             closed.append((path[shared:].copy(), size))
             tokens.append(ids[shared:].astype(np.int32))
+            keys.append(keyed[index][shared:].copy())
             positions.append(np.arange(shared, len(ids), dtype=np.int32))
             path = np.concatenate([path[:shared], positions[-1] + (size - shared)])
-            previous, size = ids, size + len(ids) - shared
+            previous, size = keyed[index], size + len(ids) - shared
+            for order, mark in enumerate(prompts[index].marks):
+                lines = np.stack(np.broadcast_arrays(path[mark.positions], mark.rows))
+                marked.setdefault((order, mark.change), []).append(lines[:, mark.positions >= shared])
             self.last[index], self.reads[index] = int(path[-1]), path[prompts[index].read]
             if self.scored[index]:
                 self.scores[index] = path[-self.scored[index] - 1 :].copy()
         self.tokens, self.positions = np.concatenate(tokens), np.concatenate(positions)
+        self.keys = np.concatenate(keys) if marked else self.tokens
+        # Each change with its nodes and their rows, in the order in which to make them.
+        self.changes: list[tuple[Any, ...]] = [
+            (key[1], *np.hstack(marked[key])) for key in sorted(marked, key=lambda key: key[0])
+        ]
         self.ends = np.full(size, size, dtype=np.int32)
         for nodes, end in closed:
             self.ends[nodes] = end
@@ -94,12 +108,13 @@ class Tree:
         return parents
 
     def prompts(self) -> Iterator[Prompt]:
-        for last, read, scored in zip(self.last, self.reads, self.scored, strict=True):
-            yield Prompt(self.tokens[self.path(last)], self.positions[read], scored)
+        for last, read, scored, marks in zip(self.last, self.reads, self.scored, self.marks, strict=True):
+            yield Prompt(self.tokens[self.path(last)], self.positions[read], scored, marks)
 
     def digest(self) -> str:
-        arrays = [self.tokens, self.positions, *self.reads]
-        return digest(*(a.astype("<i4").tobytes() for a in arrays), self.last, self.scored, self.pairs, self.isolated)
+        arrays = [a.astype("<i4").tobytes() for a in (self.tokens, self.positions, *self.reads)]
+        arrays += [self.keys.astype("<i8").tobytes()] * bool(self.changes)
+        return digest(*arrays, self.last, self.scored, self.pairs, self.isolated)
 
     @classmethod
     def merge(cls, trees: Sequence["Tree"], sharing: Sharing) -> "Tree":

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from planlens.conditions import resolve_conditions
+from planlens.models.jobs import Reading
 from planlens.models.load import load_model
 from planlens.models.sizing import Sizes
 from planlens.runs.prepare import Recipe
@@ -72,7 +73,7 @@ def dry_run(model: Any, episodes: Any, **options: Any) -> Cost:
     memory, row = Sizes.of(model.config, model.expected_precision), len(layers) * model.d_model
     computed = passes = upload = download = largest = 0
     requests = 1
-    for jobs in model.workload([*noise_trees.values(), *trees], [(site, layer) for layer in layers]):
+    for jobs in model.workload([*noise_trees.values(), *trees], Reading([(site, layer) for layer in layers])):
         requests += 1
         for job in jobs:
             upload += sum(value.nbytes for value in job.values() if isinstance(value, torch.Tensor))

@@ -43,6 +43,8 @@ class Prepared:
     rows: list[dict[str, Any]]
     fields: dict[str, Any]
     notes: list[str]
+    variants: dict[str, Episode]  # by condition
+    style: Style
     noise_row: dict[str, Any] | None = None  # the row that is computed a second time
 
     @property
@@ -147,6 +149,7 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
     }
     prompts, news = {ORIGINAL: prompts_of(episode, texts[ORIGINAL])}, {ORIGINAL: steps.new_text(episode)}
     _steps_that_fit(model, prompts.values(), offsets, recipe.fit_window)  # fail before the conditions are made
+    variants = {ORIGINAL: episode}
     for name in recipe.conditions:
         try:
             variant, record = _apply(name, episode, recipe, pool, style)
@@ -164,7 +167,7 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
             for step, text in enumerate(own):
                 twin = next((n for n in texts if "".join(texts[n][step].split()) == "".join(text.split())), name)
                 prompts[name][step] = prompts[twin][step]
-        texts[name], news[name] = own, steps.new_text(variant)
+        texts[name], news[name], variants[name] = own, steps.new_text(variant), variant
         fields |= {f"{name}_{key}": value for key, value in record.items()}
 
     fitting = _steps_that_fit(model, prompts.values(), offsets, recipe.fit_window)
@@ -175,7 +178,7 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
     distinct, pairs, rows = _pair_up(prompts, news, offsets[:fitting], appended, notes)
     for prompt in distinct:
         model.check_ids(prompt.ids)
-    return Prepared(episode.id, index, Tree(distinct, pairs), rows, fields, notes)
+    return Prepared(episode.id, index, Tree(distinct, pairs), rows, fields, notes, variants, style)
 
 
 def _pair_up(

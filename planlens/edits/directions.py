@@ -1,0 +1,121 @@
+"""From what a user gives as a direction or as heads, to checked arrays."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from scipy.linalg import orth
+
+from planlens.activations.cache import Activations, as_array
+from planlens.errors import PlanlensError, warn
+from planlens.layers import listed, pick_layers
+from planlens.models.base import Model
+from planlens.models.jobs import SITES
+from planlens.pairing import PairedDiff
+from planlens.probes.probe import Probe, same_model
+from planlens.prompts.marks import Change, Mark
+from planlens.prompts.tree import Prompt, Tree
+
+_FIRST = np.array([0])
+
+
+def block_layers(model: Model, site: str, layers: Any) -> list[int]:
+    if site not in SITES:
+        raise PlanlensError(f"states can be edited at {', '.join(SITES)}, and not at {site}: capture them there")
+    found = model.layers(site, layers)
+    if any(isinstance(layer, str) for layer in found):
+        raise PlanlensError(f"only a block's states can be edited or split: give layers from 0 to {model.n_layers - 1}")
+    return [int(layer) for layer in found]
+
+
+def check_width(model: Model, site: str, width: int, what: str) -> None:
+    expected = model.d_model if site != "heads" else model.head_width and model.n_heads * model.head_width
+    if expected and width != expected:
+        raise PlanlensError(
+            f"{what} has width {width}, and {model.name} has {expected} at {site}: take it from this model"
+        )
+
+
+def check_source(model: Model, provenance: dict[str, Any], what: str) -> None:
+    if "model" in provenance and provenance["model"] != model.name and not same_model(provenance, model.provenance()):
+        warn(f"{what} comes from another model ({provenance['model']})")
+
+
+def vectors_of(model: Model, direction: Any, layers: Any) -> tuple[str, dict[int, np.ndarray]]:
+    """The direction's site, and its vector for each layer."""
+    source = direction.vectors if isinstance(direction, PairedDiff) else direction
+    if isinstance(source, Probe):
+        site, own = source.site, {source.layer: source.direction}
+    elif isinstance(source, Activations):
+        site, own = source.site, {x: source.at(x).mean(axis=0, dtype=float).ravel() for x in source.layers}
+    elif layers is None:
+        raise PlanlensError("a plain vector belongs to no layer: say at which, with layers")
+    else:
+        site, own = "resid", {listed(layers)[0]: as_array(source)}
+    check_source(model, getattr(source, "provenance", {}), "the direction")
+    wanted = block_layers(model, site, list(own) if layers is None else layers)
+    if len(own) > 1:
+        pick_layers(wanted, list(own))
+    vectors = {layer: np.asarray(own.get(layer, next(iter(own.values()))), float) for layer in wanted}
+    for layer, vector in vectors.items():
+        if vector.ndim != 1:
+            raise PlanlensError(f"a direction is one vector, and this has the shape {vector.shape}")
+        check_width(model, site, len(vector), "the direction")
+        if not (np.isfinite(vector).all() and vector.any()):
+            raise PlanlensError(f"the direction for layer {layer} is zero or holds NaN, so it points nowhere")
+    return site, vectors
+
+
+def residual_vector(model: Model, direction: Any, layer: Any) -> tuple[int, np.ndarray]:
+    """One layer, by default the direction's own, and the direction's vector in the residual stream there."""
+    site, vectors = vectors_of(model, direction, layer)
+    if site != "resid" or len(vectors) > 1:
+        raise PlanlensError("this needs a direction in the residual stream at one layer: give that layer")
+    return vectors.popitem()
+
+
+def unit(vector: np.ndarray) -> np.ndarray:
+    return vector / np.linalg.norm(vector)
+
+
+def heads_by_layer(model: Model, heads: Any) -> dict[int, np.ndarray]:
+    """For each layer that has some of them, which of its heads are meant."""
+    pairs = [heads] if len(heads) and isinstance(heads[0], Integral) else list(heads)
+    chosen: dict[int, np.ndarray] = {}
+    for pair in pairs or [None]:
+        if not (np.shape(pair) == (2,) and all(isinstance(number, Integral) for number in pair)):
+            raise PlanlensError(f"heads are pairs of (layer, head), such as [(5, 0), (7, 3)], not {pair!r}")
+        if not (0 <= pair[0] < model.n_layers and 0 <= pair[1] < model.n_heads):
+            raise PlanlensError(
+                f"there is no head {tuple(map(int, pair))}: {model.name} has layers 0 to {model.n_layers - 1}, "
+                f"each with heads 0 to {model.n_heads - 1}"
+            )
+        chosen.setdefault(int(pair[0]), np.zeros(model.n_heads, bool))[pair[1]] = True
+    return dict(sorted(chosen.items()))
+
+
+class HeadSpace:
+    """What some heads can write to the residual stream.
+
+    It is found by giving the model each of their basis vectors as their output, since a server's weights cannot be
+    read.
+    """
+
+    def __init__(self, model: Model, heads: Any) -> None:
+        model.require_sum()
+        chosen, prompts = heads_by_layer(model, heads), []
+        for layer, mask in chosen.items():
+            columns = np.repeat(mask, model.head_width or 0)
+            basis = np.vstack([np.zeros(len(columns)), np.eye(len(columns))[columns]])
+            change = Change("replace", basis, ("heads", layer))
+            prompts += [Prompt(_FIRST, _FIRST, marks=(Mark(change, _FIRST, row),)) for row in range(len(basis))]
+        (readout,) = model.run([Tree(prompts)], "attn_out", list(chosen))
+        counts = [1 + mask.sum() * (model.head_width or 0) for mask in chosen.values()]
+        written = [part[:, i] for i, part in enumerate(np.split(readout.states.astype(float), np.cumsum(counts)[:-1]))]
+        self._bases = {layer: orth((rows[1:] - rows[0]).T, 1e-5) for layer, rows in zip(chosen, written, strict=True)}
+
+    def share_of(self, vector: np.ndarray) -> dict[int, np.ndarray]:
+        """The vector's projection at each layer, scaled so that their sum is as long as the vector."""
+        parts = {layer: basis @ (basis.T @ vector) for layer, basis in self._bases.items()}
+        scale = np.linalg.norm(vector) / np.linalg.norm(sum(parts.values()))
+        return {layer: part * scale for layer, part in parts.items()}

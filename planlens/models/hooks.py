@@ -1,0 +1,28 @@
+"""PyTorch hooks that read a module's input or output, and may replace it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from planlens.models.editing import primary, with_primary
+
+See = Callable[[Any], Any]  # is shown a value, and gives another in its place or None
+
+
+def attach_to(model: Any, path: str, side: str, see: See) -> Callable[[], None]:
+    """Attach `see`, and give the function that removes it."""
+
+    def after(module: Any, args: Any, output: Any) -> Any:
+        new = see(primary(output))
+        return None if new is None else with_primary(output, new)
+
+    def before(module: Any, args: Any, kwargs: Any) -> Any:
+        new = see(args[0] if args else kwargs["hidden_states"])
+        return None if new is None else ((new, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": new})
+
+    module = model.get_submodule(path)
+    handle = (
+        module.register_forward_hook(after)
+        if side == "output"
+        else module.register_forward_pre_hook(before, with_kwargs=True)
+    )
+    return handle.remove
