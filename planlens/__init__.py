@@ -34,7 +34,7 @@ _HOMES = {
     "environments.alfworld": ["alfworld_tasks"],
     "environments.hotpotqa": ["hotpotqa_tasks"],
     "agents.agent": ["Agent"],
-    "agents.endpoint": ["Endpoint"],
+    "serving.endpoint": ["Endpoint"],
     "agents.context": ["PolicyContext"],
     "agents.estimate": ["dry_run_stress"],
     "agents.results": ["Stress", "load_stress"],
@@ -45,6 +45,15 @@ _HOMES = {
     "causal.carry": ["CarryOver", "carry_over"],
     "causal.steering": ["steer"],
     "report.causal_plots": ["plot_carry_over", "plot_heads", "plot_steering"],
+    "companion.verdict": ["MonitorContext", "Verdict"],
+    "companion.monitors": ["Cascade", "RepetitionMonitor", "StepLimit"],
+    "companion.llm": ["LLMMonitor"],
+    "companion.probe": ["ProbeMonitor"],
+    "companion.watch": ["Check", "Companion"],
+    "companion.scan": ["scan"],
+    "companion.training": ["CompanionTraining", "train_companion"],
+    "agents.comparison": ["CompanionComparison", "compare_companions"],
+    "environments.suite": ["companion_tasks"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
@@ -52,19 +61,27 @@ __all__ = sorted(_MODULES)
 if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists together
     from planlens.activations.cache import Activations, load_activations
     from planlens.agents.agent import Agent
+    from planlens.agents.comparison import CompanionComparison, compare_companions
     from planlens.agents.context import PolicyContext
-    from planlens.agents.endpoint import Endpoint
     from planlens.agents.estimate import dry_run_stress
     from planlens.agents.experiment import record, stress
     from planlens.agents.results import Stress, load_stress
     from planlens.causal.carry import CarryOver, carry_over
     from planlens.causal.heads import HeadAttribution, attribute_heads, patch_heads
     from planlens.causal.steering import steer
+    from planlens.companion.llm import LLMMonitor
+    from planlens.companion.monitors import Cascade, RepetitionMonitor, StepLimit
+    from planlens.companion.probe import ProbeMonitor
+    from planlens.companion.scan import scan
+    from planlens.companion.training import CompanionTraining, train_companion
+    from planlens.companion.verdict import MonitorContext, Verdict
+    from planlens.companion.watch import Check, Companion
     from planlens.edits.kinds import Ablate, Add, Hide, Patch, Project
     from planlens.environments.alfworld import alfworld_tasks
     from planlens.environments.base import Environment, Observation
     from planlens.environments.errand import errand_tasks
     from planlens.environments.hotpotqa import hotpotqa_tasks
+    from planlens.environments.suite import companion_tasks
     from planlens.episodes.episode import Episode, Message, Span
     from planlens.episodes.examples import example_episodes
     from planlens.episodes.io import read_episodes, write_episodes
@@ -86,6 +103,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.runs.merge import merge_runs
     from planlens.runs.replay import replay
     from planlens.runs.run import Run, load_run
+    from planlens.serving.endpoint import Endpoint
 else:
 
     def __getattr__(name: str) -> Any:

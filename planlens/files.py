@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,17 @@ def locked(folder: Path) -> Iterator[None]:
         raise PlanlensError(f"cannot write to {folder}: {error.strerror}. Choose another folder") from None
     with lock:
         yield
+
+
+def without_nan(value: Any) -> Any:
+    """JSON has no NaN, so null stands for a number that does not exist."""
+    if hasattr(value, "to_records"):
+        value = value.to_dict("records")
+    if isinstance(value, Mapping):
+        return {str(key): without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -55,7 +55,8 @@ def capture(
         site: `"resid"`, `"attn_out"`, `"mlp_out"`, `"heads"` (each head's output before the projection),
             or locally a TransformerLens hook name, in which `{layer}` stands for each of `layers`.
         read: `"last"` for the prompt's last token, or `"tokens"` for a row at each. For episodes also `"reply"`, the
-            mean over the step's recorded turn, and `"span:TAG"`, the mean over the text with that tag.
+            mean over the step's recorded turn, `"reply:N"` over its last N tokens, and `"span:TAG"`, the mean over the
+            text with that tag.
         edits: One of `Add`, `Project`, `Ablate`, `Patch` and `Hide`, or a list. States are read after them.
         keep_reasoning: Keep earlier reasoning that the chat template would drop.
     """
@@ -215,7 +216,7 @@ def _episode_prompts(
                 raise PlanlensError("it has no step, that is, no assistant turn: add one to read before it")
             style = model.template.style(episode, keep_reasoning)
             texts = render_steps(model.template, episode, style)
-            replies = step_replies(model.template, episode, texts) if read == "reply" else ()
+            replies = step_replies(model.template, episode, texts) if read.startswith("reply") else ()
             prompts = step_prompts(model.template, episode, style, texts, read, replies)
             readable = {step: prompt for step, prompt in enumerate(prompts) if prompt is not None}
             if not readable:

@@ -94,3 +94,21 @@ def paired_shares(gained: int, lost: int, pairs: int) -> tuple[float, float]:
     up, down = (gained + 1) / (pairs + 2), (lost + 1) / (pairs + 2)
     half = special.ndtri(0.975) * np.sqrt((up + down - (up - down) ** 2) / (pairs + 2))
     return max(-1.0, float(up - down - half)), min(1.0, float(up - down + half))
+
+
+def cohens_d(a: np.ndarray, b: np.ndarray, seed: int) -> tuple[float, float, float]:
+    """The difference of means over the pooled standard deviation, with an interval that resamples pairs."""
+
+    def statistic(counts: np.ndarray) -> np.ndarray:
+        size = counts.sum(axis=1)
+        squares = sum(counts @ np.square(x - x.mean()) - np.square(counts @ (x - x.mean())) / size for x in (a, b))
+        return counts @ (a - b) / size / np.sqrt(np.where(squares > 1e-12, squares, 0) / (2 * size - 2))
+
+    return Resamples(len(a), seed).estimate(statistic)
+
+
+def detectable(pairs: int, power: float = 0.8) -> float:
+    """The effect, in standard deviations of the differences, that a paired t-test at 5% finds with this power."""
+    if pairs < 2:
+        return np.nan
+    return float(special.nctdtrinc(pairs - 1, 1 - power, special.stdtrit(pairs - 1, 0.975)) / np.sqrt(pairs))

@@ -19,7 +19,7 @@ def main(args: argparse.Namespace) -> None:
 
     report, count = pl.Report("Carry-over"), result.steps["episode"].nunique()
     report.text(
-        f"{result.provenance['model']} read {count} episodes{'' if args.files else ' of the errand task'}. At each step "
+        f"{result.provenance['model']} read {count} {'episodes' if args.files else 'errands'}. At each step "
         "the plan is in view, or hidden late (from the observation before the step), or hidden always (from every "
         "token after it). Positions are kept. What separates the last two is what the plan left in later tokens."
     )

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import planlens as pl
-from planlens.agents.calls import Answer, Server
+from planlens.serving.calls import Answer, Server
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("PLANLENS_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -305,3 +305,22 @@ def plain_writes(hf, ids, layer):
                 written *= (1 + block.post_attention_layernorm.weight) / (written.sum(0).square().mean() + 1e-6).sqrt()
             parts += [written, seen["mlp", number][None]]
     return torch.cat([output.hidden_states[0][0, -1:].double(), *parts]), seen["out", layer], output.attentions
+
+
+def loop_probe(model, layer, window):
+    """A logistic probe on noise, which claims to have read this model's replies."""
+    rng = np.random.default_rng(0)
+    provenance = model.provenance() | {"read": f"reply:{window}"}
+    states = pl.Activations(rng.normal(size=(60, model.d_model)), layers=[layer], provenance=provenance)
+    return pl.fit_probe(states, np.arange(60) % 2, kind="logistic", alpha=300)
+
+
+def looping_episodes(count=24):
+    """Nine random actions each, so that most episodes come to loop."""
+    rng, episodes = np.random.default_rng(0), []
+    for number in range(count):
+        messages = [turn("user", f"Task: chore {number}.")]
+        for place in rng.choice(["shelf", "sink", "drawer", "table", "pantry"], 9, p=[0.4, 0.2, 0.2, 0.1, 0.1]):
+            messages += [turn("assistant", f"Thought: I look.\nAction: go to {place}"), turn("user", "=<b>Nothing.")]
+        episodes.append({"id": f"e{number}", "messages": messages, "outcome": "success" if number % 2 else "halted"})
+    return pl.read_episodes(episodes)

@@ -8,7 +8,7 @@ import time
 
 import pandas as pd
 import pytest
-from helpers import ROOT, short_episode, turn
+from helpers import ROOT, looping_episodes, short_episode, turn
 
 import planlens as pl
 from planlens.cli import main
@@ -124,3 +124,15 @@ def test_record_then_stress_live_and_offline(cli, folder, tmp_path):
     ]:
         code, _, err = cli(*arguments)
         assert code == 2 and message in err
+
+
+def test_companion_train_and_scan(cli, folder, tmp_path):
+    log, model = tmp_path / "log.jsonl", ["--model", folder]
+    pl.write_episodes(looping_episodes(), log)
+    train = ["companion", "train", log, *model, "--layers", "1", "--labels", "loop,soon", "--out", tmp_path / "t"]
+    assert cli(*train)[0] == 0 and "already holds a probe" in cli(*train)[2]
+    for more in ([], ["--probe", tmp_path / "t/probe.safetensors"]):
+        code, out, _ = cli("companion", "scan", log, *model, *more, "--out", tmp_path / "s")
+        table, page = pd.read_csv(tmp_path / "s/scan.csv"), (tmp_path / "s/report.html").read_text()
+        assert code == 0 and f"raised {table['alarm'].sum()} alarms" in out and table["alarm"].any()
+        assert "&lt;b&gt;" in page and "<b>" not in page and table["observation"][1].startswith("'=")

@@ -10,6 +10,7 @@ from helpers import (
     blocks_of,
     chat_ids,
     grid,
+    loop_probe,
     plain_distances,
     plain_logprobs,
     plain_states,
@@ -18,7 +19,7 @@ from helpers import (
     stripped,
 )
 from scipy import stats
-from scipy.special import rel_entr
+from scipy.special import expit, rel_entr
 
 import planlens as pl
 
@@ -147,3 +148,22 @@ def test_an_agents_choices_equal_constrained_decoding(subject):
 
             new = hf.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False, prefix_allowed_tokens_fn=allowed)
             assert line["action"] == tokenizer.decode(new[0, len(ids) : -1])
+
+
+@pytest.mark.parametrize("mode", ["free", "choice"])
+def test_the_probe_companion_reads_the_states_of_the_agents_own_reply(subject, mode):
+    model, hf, tokenizer = subject
+    probe = loop_probe(model, layer=1, window=3)
+    companion = pl.Companion(pl.ProbeMonitor(probe, threshold=2))
+    agent = pl.Agent(model, mode=mode, guard_after=None, max_steps=1, max_new_tokens=6, companion=companion)
+    tasks = [Counting(name, choices=["go to the shelf now", "take the mug"]) for name in ("a", "go to the shelf")]
+    for episode in pl.record(agent, tasks):
+        ids = chat_ids(tokenizer, [m.to_dict() for m in episode.messages[:2]])
+        if mode == "free":
+            whole = hf.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, :-1].tolist()
+        else:
+            whole = ids + tokenizer(episode.messages[2].content, add_special_tokens=False)["input_ids"]
+        state = plain_states(hf, whole)[len(ids) :, 1][-3:].mean(0)
+        assert episode.meta["log"][0]["checks"][0]["score"] == pytest.approx(
+            expit(state @ probe.weights + probe.bias), abs=1e-3
+        )

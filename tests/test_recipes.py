@@ -101,3 +101,11 @@ def test_heads_steering_and_carry_over(recipe):
     sweep = recipe("steering", "--limit", 6, "--strengths", 1, "--direction", "difference")["sweep"]
     assert len({(line["test"], line["route"], line["direction"]) for line in sweep}) == len(sweep) == 12
     assert [line["offset"] for line in recipe("carry_over", "--limit", 3)["behaviour"]] == [2, 3, 4, 5] * 2
+
+
+def test_companion_live_and_on_logs(recipe, tmp_path):
+    summary = recipe("companion", "--limit", 3, "--train", 15, "--pilot", 3, "--layers", 1)
+    assert summary["extra_forward_passes"] == 0 and 0 <= summary["auroc"] <= 1 and summary["auroc_text_baseline"] > 0.9
+    assert [line["arm"] for line in summary["arms"]] == ["none", "step_limit", "llm", "probe", "routed", "random"]
+    on_logs = recipe("companion", next(tmp_path.glob("companion/*/train/episodes.jsonl")), "--layers", 1)
+    assert on_logs["auroc"] == pytest.approx(summary["auroc"], abs=0.01)

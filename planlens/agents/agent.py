@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
+from planlens.agents.identity import describe_code
+from planlens.companion.watch import Companion
 from planlens.environments.base import Environment
 from planlens.episodes.plans import GUARD_REQUEST
 from planlens.errors import PlanlensError
+from planlens.hashing import digest
 
 MODES = ("free", "choice", "expert")
 FORMAT = "Reply with two lines:\nThought: your reasoning, in a sentence or two\nAction: one command"
@@ -36,6 +39,7 @@ class Agent:
         plan_tokens: The longest plan.
         show_choices: List the admissible commands after each observation.
         system: A system prompt in place of the environment's instructions and our line on the format.
+        companion: A `Companion` that looks at each reply before its action is carried out.
     """
 
     model: Any = None
@@ -49,8 +53,11 @@ class Agent:
     plan_tokens: int = 192
     show_choices: bool = False
     system: str | None = None
+    companion: Companion | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.companion, Companion | None):
+            raise PlanlensError("the companion must be a Companion: wrap a monitor as Companion(monitor)")
         if self.mode not in (None, *MODES):
             raise PlanlensError(f"unknown mode {self.mode!r}: use {', '.join(MODES)}")
         if self.model is None and self.mode != "expert":
@@ -64,7 +71,8 @@ class Agent:
 
 
 def settings(agent: Agent) -> dict[str, Any]:
-    return {field.name: getattr(agent, field.name) for field in fields(agent) if field.name != "model"}
+    plain = {field.name: getattr(agent, field.name) for field in fields(agent) if field.name != "model"}
+    return plain | {"companion": agent.companion and digest(describe_code(agent.companion))}
 
 
 def system_prompt(agent: Agent, task: Environment, mode: str) -> str:

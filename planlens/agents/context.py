@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from planlens.agents.calls import Answer, Call, Chat, Player, Read, Server, Write
 from planlens.episodes.episode import GUARD, PLAN, SETUP, Message
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
 from planlens.layers import Layer
 from planlens.models.decoding import Decoding
 from planlens.probes.probe import Probe
+from planlens.serving.calls import Asker, Chat, Player, Read, Server, Write
 
 Policy = Callable[[list[Message], "PolicyContext"], Sequence[Message]]
 
@@ -55,13 +55,6 @@ class Arm:
     rate: float = 0.0
 
 
-class _Unanswered(BaseException):
-    """Leaves a policy until the model has answered its call. Not an Exception, which a policy might catch."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
-
-
 @dataclass(repr=False, eq=False)
 class PolicyContext:
     """The second argument of a policy: the `step`, the `budget`, the episode's `seed`, and the methods below.
@@ -77,7 +70,7 @@ class PolicyContext:
     step: int = 0
     memory: dict[str, Any] = field(default_factory=dict)
     _history: list[Message] = field(default_factory=list)
-    _answers: list[tuple[Call, Answer]] = field(default_factory=list)
+    _asker: Asker = field(default_factory=Asker)
     _notes: dict[str, Any] = field(default_factory=dict)
     _edits: list[Any] = field(default_factory=list)
 
@@ -136,12 +129,12 @@ class PolicyContext:
         """The hidden state at the last token of this prompt."""
         if not self._server.has_states:
             raise PlanlensError("an endpoint gives no hidden states: load the model, or use another policy")
-        return np.array(self._ask(Read(chat=self._chat(messages), site=site, layer=layer)).state)
+        return np.array(self._asker.ask(Read(chat=self._chat(messages), site=site, layer=layer)).state)
 
     def write(self, messages: Sequence[Any], max_new_tokens: int = 96) -> str:
         """The model's greedy reply to these messages."""
         chat, seed = Chat(tuple(map(Message.from_dict, messages))), derive_seed(self.seed, self.step)
-        return self._ask(Write(chat=chat, decoding=Decoding(max_new_tokens), seed=seed)).text.strip()
+        return self._asker.ask(Write(chat=chat, decoding=Decoding(max_new_tokens), seed=seed)).text.strip()
 
     def edit(self, edits: Any) -> None:
         """Make these edits while the agent takes this step. Reuse the same objects, which are checked once."""
@@ -152,12 +145,6 @@ class PolicyContext:
     def _chat(self, messages: Sequence[Any]) -> Chat:
         return replace(self._frame, messages=tuple(map(Message.from_dict, messages)))
 
-    def _ask(self, call: Call) -> Answer:
-        for asked, answer in self._answers:
-            if asked == call:
-                return answer
-        raise _Unanswered(call)
-
     def _lacks_plan(self, kept: Sequence[Message]) -> bool:
         shown = [m.content[start:end] for m in kept for start, end in m.ranges(PLAN)]
         return any(m.content[start:end] not in shown for m in self._history for start, end in m.ranges(PLAN))
@@ -165,20 +152,13 @@ class PolicyContext:
 
 def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) -> Player[tuple[Chat, dict[str, Any]]]:
     """The prompt that the policy leaves of `history`, and the step's columns that say what it did."""
-    context.step, context._history, context._answers, name = step, list(history), [], context._arm.name
-    while True:
+    context.step, context._history, context._asker, name = step, list(history), Asker(), context._arm.name
+
+    def attempt() -> Sequence[Message]:
         context._notes, context._edits = {"reinjected": False}, []
-        try:
-            kept = context._arm.policy(list(history), context)
-            break
-        except _Unanswered as unanswered:
-            if len(context._answers) >= 256:
-                raise PlanlensError(
-                    f"the policy {name!r} keeps making new calls: it must make the same ones each time that it is "
-                    "run, so take its randomness from context.seed and context.step"
-                ) from None
-            call = unanswered.call
-        context._answers.append((call, (yield call)))
+        return context._arm.policy(list(history), context)
+
+    kept = yield from context._asker.answered(attempt, f"the policy {name!r}")
     if not (isinstance(kept, list | tuple) and kept and all(isinstance(m, Message | Mapping) for m in kept)):
         raise PlanlensError(f"the policy {name!r} must return a list of one or more messages, not {kept!r:.60}")
     chat = replace(context._chat(kept), edits=tuple(context._edits))
@@ -191,7 +171,7 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
         "has_plan": has_plan,
         "plan_outside_budget": context._lacks_plan(opening + recent),
         "plan_shown": has_plan and not context._lacks_plan(chat.messages),
-        "extra_tokens": sum(answer.prompt_tokens + answer.new_tokens for _, answer in context._answers),
+        "extra_tokens": context._asker.tokens,
     }
 
 

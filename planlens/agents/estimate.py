@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from planlens.agents.calls import Answer, Chat, Choose, Fault, Read, Server, Write, drive
+from planlens.agents.agent import Agent
 from planlens.agents.experiment import Experiment
-from planlens.agents.server import ModelServer
 from planlens.agents.sweep import Subject
 from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError
+from planlens.serving.calls import Answer, Chat, Choose, Fault, Read, Server, Write, drive
+from planlens.serving.server import ModelServer
 
 _REHEARSED = 4  # tasks or episodes, spread over the input
 
@@ -35,8 +36,10 @@ def dry_run_stress(
     """Roughly what `stress` would cost, with a row for each arm.
 
     A few tasks are played with random commands, the longest replies allowed and a gate that always fires,
-    and the counts are scaled up. `calls` are an endpoint's requests, and `requests` NDIF's.
+    and the counts are scaled up. `calls` are an endpoint's requests, and `requests` NDIF's. A companion is left out.
     """
+    if isinstance(agent, Agent):
+        agent = replace(agent, companion=None)
     experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, 0)
     sweep, lines = experiment.sweep(policies, budgets, probe, threshold), []
     arms = [(arm, experiment.pilots) for arm in sweep.pilot_arms if experiment.pilots]

@@ -1,5 +1,6 @@
 """`record` and `stress`: tasks or transcripts, played under a sweep of policies."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,11 +11,13 @@ from planlens.agents.live import agent_server, live_subjects
 from planlens.agents.offline import recorded_subjects
 from planlens.agents.policies import resolve_policies
 from planlens.agents.results import Stress
-from planlens.agents.sweep import Sweep, server_of
+from planlens.agents.sweep import Sweep
+from planlens.companion.watch import listening_of
 from planlens.environments.base import Environment, checked_tasks
 from planlens.episodes.episode import Episode
 from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError, warn
+from planlens.serving.server import server_of
 
 Out = str | os.PathLike[str] | None
 
@@ -35,9 +38,11 @@ class Experiment:
                     "plan and guard_after are for transcripts: for live tasks, set the Agent's guard_after"
                 )
             agent = agent if isinstance(agent, Agent) else Agent(agent)
-            self.subjects = live_subjects(agent, tasks, runs, seed)
-            self.pilots = [] if pilot is None else live_subjects(agent, pilot, 1, seed)
-            self.server = agent_server(agent)
+            self.server, companion = agent_server(agent), agent.companion
+            # Checked when the first episode starts, since it loads the model.
+            listen = functools.cache(lambda: companion and listening_of(companion, self.server))
+            self.subjects = live_subjects(agent, listen, tasks, runs, seed)
+            self.pilots = [] if pilot is None else live_subjects(agent, listen, pilot, 1, seed)
             self._provenance["settings"] |= settings(agent)
             return
         if isinstance(agent, Agent) or runs != 1:

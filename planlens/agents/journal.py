@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from planlens.activations.store import FORMAT_VERSION, check_format
-from planlens.agents.calls import Player, Server, drive
 from planlens.agents.loop import ERRORS
 from planlens.episodes.readers.chat import FORMAT_VERSION as EPISODE_FORMAT
 from planlens.errors import PlanlensError
-from planlens.files import locked, to_json, write_atomically, write_json
+from planlens.files import locked, to_json, without_nan, write_atomically, write_json
 from planlens.hashing import digest
 from planlens.progress import count_bar
 from planlens.runs.folder import differences
+from planlens.serving.calls import Player, Server, drive
 
 Record = dict[str, Any]
 MANIFEST, PILOT, EPISODES, SCORES = "stress.json", "pilot.jsonl", "episodes.jsonl", "scores.jsonl"
@@ -79,7 +79,7 @@ class Journal:
         self._rewrite(name)
         with count_bar(len(todo), "pilot" if name == PILOT else "episodes", self._progress) as bar:
             for record in drive(map(_labelled, todo), self._server, self._batch_size):
-                line = to_json(record)
+                line = to_json(without_nan(record))
                 records[record["id"]] = json.loads(line)
                 if self.path is not None:
                     with (self.path / name).open("a", encoding="utf-8") as file:

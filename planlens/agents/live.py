@@ -1,18 +1,19 @@
 """Live tasks as the subjects of a sweep."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from planlens.agents.agent import Agent
-from planlens.agents.calls import Answer, Chat, Player, Server
 from planlens.agents.context import Arm
 from planlens.agents.journal import Record
 from planlens.agents.loop import Play
-from planlens.agents.sweep import Subject, server_of
+from planlens.agents.sweep import Subject
 from planlens.environments.base import Environment, checked_tasks
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import derive_seed, digest
+from planlens.serving.calls import Answer, Chat, Listen, Player, Server
+from planlens.serving.server import server_of
 
 
 def agent_server(agent: Agent) -> Server:
@@ -22,7 +23,7 @@ def agent_server(agent: Agent) -> Server:
     return server
 
 
-def live_subjects(agent: Agent, tasks: Any, runs: int, seed: int) -> list[Subject]:
+def live_subjects(agent: Agent, listen: Callable[[], Listen | None], tasks: Any, runs: int, seed: int) -> list[Subject]:
     if runs < 1:
         raise PlanlensError("runs must be at least 1")
     found = checked_tasks(tasks)
@@ -36,15 +37,17 @@ def live_subjects(agent: Agent, tasks: Any, runs: int, seed: int) -> list[Subjec
             task.id,
             digest(task.id, task.instructions, dict(task.meta), task.plan, task.guard_after, task.mode),
             {"environment": task.id, "run": run},
-            functools.partial(_play, agent, task, derive_seed(seed, task.id, run)),
+            functools.partial(_play, agent, listen, task, derive_seed(seed, task.id, run)),
         )
         for task in found
         for run in range(runs)
     ]
 
 
-def _play(agent: Agent, task: Environment, seed: int, server: Server, arm: Arm) -> Player[Record]:
-    return Play(agent, server, task, arm, seed).run()
+def _play(
+    agent: Agent, listen: Callable[[], Listen | None], task: Environment, seed: int, server: Server, arm: Arm
+) -> Player[Record]:
+    return Play(agent, server, task, arm, seed, listen()).run()
 
 
 class _NoModel(Server):

@@ -3,20 +3,31 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from planlens.agents.agent import ACTION_WRITTEN, PATIENCE, REMINDER, Agent, find_action, system_prompt
-from planlens.agents.calls import Answer, Chat, Choose, Fault, Player, Server, Write
 from planlens.agents.context import Arm, PolicyContext, apply_policy
+from planlens.companion.watch import Check
 from planlens.environments.base import Environment, Observation
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message, Span
 from planlens.episodes.plans import GUARD_RESUME, find_thought
+from planlens.episodes.turns import Turn
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
 from planlens.models.decoding import Decoding
+from planlens.serving.calls import Answer, Chat, Choose, Fault, Listen, Player, Server, Write
 
-OUTCOMES = ("success", "failure", "step_limit", "unreadable", "context_full", "environment_error", "model_error")
+OUTCOMES = (
+    "success",
+    "failure",
+    "step_limit",
+    "stopped",
+    "unreadable",
+    "context_full",
+    "environment_error",
+    "model_error",
+)
 ERRORS = OUTCOMES[-2:]  # these say nothing of the agent or the policy
 
 
@@ -27,7 +38,10 @@ class _Crash(Fault):
 class Play:
     """`run()` gives the episode as a record of our format, with its outcome and a `log` of steps in `meta`."""
 
-    def __init__(self, agent: Agent, server: Server, task: Environment, arm: Arm, seed: int) -> None:
+    def __init__(
+        self, agent: Agent, server: Server, task: Environment, arm: Arm, seed: int, listen: Listen | None
+    ) -> None:
+        self._server, self._listen, self._whisper = server, listen, ""
         self._agent, self._original, self._seed = agent, task, seed
         self._mode = agent.mode or (task.mode if server.has_states else "free")
         self._guard_after = task.guard_after if agent.guard_after == "default" else agent.guard_after
@@ -58,25 +72,54 @@ class Play:
         with _crashes():
             seen = self._observe(self._task.reset(self._seed % 2**32))
             self._script = list(self._task.solution()) if self._mode == "expert" else []
+        self._watch, meta = None, self._original.meta
+        if companion := self._agent.companion:
+            task, kind = str(meta.get("task", seen.text)), str(meta.get("task_type", "task"))
+            self._watch = companion.watch(task, task_type=kind, model=self._server, seed=self._seed)
         for step in range(self._agent.max_steps):
             if seen.done or (self._mode == "expert" and step == len(self._script)):
                 return "success" if seen.done and seen.success else "failure"
             if step == self._guard_after:
                 yield from self._plan(step)
-            chat, line = yield from apply_policy(self._context, step, self._messages)
-            answer = yield from self._act(step, chat, seen.choices)
-            action = self._say(answer, seen.choices)
-            line = {"step": step, "action": action, "readable": action is not None} | line
-            self._log.append(line | {"prompt_tokens": answer.prompt_tokens, "new_tokens": answer.new_tokens})
+            action, check = yield from self._turn(step, seen)
+            if check.response == "stop":
+                return "stopped"
             if action is None:
                 if [line["readable"] for line in self._log[-PATIENCE:]] == [False] * PATIENCE:
                     return "unreadable"
-                self._messages.append(Message("user", REMINDER))
-                continue
-            with _crashes():
-                seen = self._observe(self._task.step(action))
-                self._log[-1] = dict(seen.info) | self._log[-1] | {"valid": bool(seen.valid)}
+                seen = self._observe(Observation(REMINDER, choices=seen.choices))
+            else:
+                with _crashes():
+                    seen = self._observe(self._task.step(action))
+                    self._log[-1] = dict(seen.info) | self._log[-1] | {"valid": bool(seen.valid)}
+            if check.response == "guide" and not seen.done:
+                self._messages[-1] = _guided(self._messages[-1], check.guidance)
         return "step_limit" if not seen.done else "success" if seen.success else "failure"
+
+    def _turn(self, step: int, seen: Observation) -> Player[tuple[str | None, Check]]:
+        """Get the step's reply past the companion, and log it. A step is redone at most once."""
+        answers: list[Answer] = []
+        checks: list[dict[str, Any]] = []
+        check, extra = Check(step), 0.0
+        while not checks or check.response == "redo":
+            if checks:
+                self._messages[-2:] = [_guided(self._messages[-2], check.guidance)]
+            chat, line = yield from apply_policy(self._context, step, self._messages)
+            chat = replace(chat, messages=(*chat.messages[:-1], _guided(chat.messages[-1], self._whisper)))
+            answers.append((yield from self._act(step, chat, seen.choices, len(answers))))
+            action, extra = self._say(answers[-1], seen.choices), extra + line["extra_tokens"]
+            if self._watch:
+                reply = self._messages[-1].content
+                check = yield from self._watch.checking(Turn(seen.text, reply, action or reply), answers[-1].state)
+            checks.append(
+                asdict(check) | ({"discarded": self._messages[-1].content} if check.response == "redo" else {})
+            )
+        self._whisper = (check.guidance or "") if check.response == "whisper" else ""
+        line = {"step": step, "action": action, "readable": action is not None} | line | {"extra_tokens": extra}
+        costs = ("prompt_tokens", "new_tokens", *["seconds"] * bool(self._watch))
+        line |= {name: sum(getattr(answer, name) for answer in answers) for name in costs}
+        self._log.append(line | ({"checks": checks} if self._watch else {}))
+        return action, check
 
     def _observe(self, seen: Observation) -> Observation:
         if not isinstance(seen, Observation):
@@ -96,18 +139,19 @@ class Play:
             plan, self._plan_tokens = answer.text.strip(), answer.prompt_tokens + answer.new_tokens
         self._messages += [request, Message("assistant", plan, (PLAN,)), Message("user", GUARD_RESUME, (GUARD,))]
 
-    def _act(self, step: int, chat: Chat, choices: Sequence[str]) -> Player[Answer]:
-        agent, seed = self._agent, derive_seed(self._seed, step)
+    def _act(self, step: int, chat: Chat, choices: Sequence[str], attempt: int) -> Player[Answer]:
+        agent, seed = self._agent, derive_seed(self._seed, step) + attempt
+        call: dict[str, Any] = {"chat": chat, "is_step": True, "listen": self._listen, "seed": seed}
         if self._mode == "expert":
             return Answer(0, text=self._script[step])
         if self._mode == "free":
             decoding = Decoding(agent.max_new_tokens, agent.temperature, ACTION_WRITTEN)
             example = f"\nAction: {choices[seed % len(choices)] if choices else 'look'}"
-            return (yield Write(chat=chat, is_step=True, decoding=decoding, seed=seed, example=example))
+            return (yield Write(decoding=decoding, example=example, **call))
         if not choices:
             raise PlanlensError(f'{self._original!r} lists no admissible commands at step {step}: use mode="free"')
         options = tuple(dict.fromkeys(choices))
-        return (yield Choose(chat=chat, is_step=True, choices=options, temperature=agent.temperature, seed=seed))
+        return (yield Choose(choices=options, temperature=agent.temperature, **call))
 
     def _say(self, answer: Answer, choices: Sequence[str]) -> str | None:
         """Add the reply to the history, and give its action."""
@@ -122,6 +166,13 @@ class Play:
             return None
         action = text[place[0] : place[1]]
         return action if action in choices else next((c for c in choices if c.lower() == action.lower()), action)
+
+
+def _guided(message: Message, guidance: str | None) -> Message:
+    if not guidance:
+        return message
+    text = f"{message.content}\n\n{guidance}"
+    return replace(message, content=text, spans=(*message.spans, Span("guidance", len(message.content), len(text))))
 
 
 @contextlib.contextmanager

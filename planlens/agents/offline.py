@@ -4,7 +4,6 @@ import copy
 import functools
 from typing import Any
 
-from planlens.agents.calls import Chat, ContextFull, Player, Score, Server
 from planlens.agents.context import Arm, PolicyContext, apply_policy
 from planlens.agents.journal import Record
 from planlens.agents.sweep import Subject
@@ -14,6 +13,7 @@ from planlens.episodes.io import read_episodes
 from planlens.episodes.plans import PlanChoice, mark_plan, move_plan_to_guard
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import derive_seed, digest
+from planlens.serving.calls import Chat, ContextFull, Player, Score, Server
 
 
 def recorded_subjects(

@@ -50,6 +50,7 @@ class Stress:
         usual = [*keys, "step", *(["action", "readable", "valid"] if self.is_live else ["offset", "logprob"]), *_FLAGS]
         usual += ["prompt_tokens", "new_tokens", "extra_tokens"]
         table = pd.DataFrame(lines, columns=list(dict.fromkeys([*usual, *(key for line in lines for key in line)])))
+        table = table.astype({name: float for name in ("logprob", "prompt_tokens", "new_tokens") if name in table})
         table[list(_FLAGS)] = table[list(_FLAGS)].eq(True)
         if not self.is_live:  # only the steps that every arm could score are compared
             by_step = [table["episode"], table["step"]]
@@ -72,7 +73,7 @@ class Stress:
         table = table.drop(columns=list(sums), errors="ignore").join(pd.DataFrame(sums), on=keys)
         table.loc[table["steps"].isna(), list(sums)] = 0
         if self.is_live:
-            table["tokens"] += table.pop("guard_tokens")
+            table["tokens"] += table.pop("guard_tokens").astype(float)
             table["success"] = table["success"].astype(float).mask(table["outcome"].isin(ERRORS))
         else:
             table = table.join(groups["delta_logprob"].mean(), on=keys)

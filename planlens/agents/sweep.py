@@ -3,22 +3,21 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from planlens.activations.cache import Activations
 from planlens.agents import policies as built_in
-from planlens.agents.calls import Chat, Player, Server
 from planlens.agents.context import UNLIMITED, Arm, Budget, PolicyContext
+from planlens.agents.identity import describe_code, is_ours
 from planlens.agents.journal import PILOT, Journal, Record, Trial
-from planlens.agents.server import ModelServer
 from planlens.episodes.episode import Message
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
-from planlens.models.load import load_model
 from planlens.probes.probe import Probe, load_probe, same_model
+from planlens.serving.calls import Chat, Player, Server
+from planlens.serving.server import ModelServer
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,6 @@ class Subject:
     key: str
     fields: dict[str, Any]
     play: Callable[[Server, Arm], Player[Record]]
-
-
-def server_of(model: Any) -> Server:
-    return model if isinstance(model, Server) else ModelServer(load_model(model, lazy=True))
 
 
 class Sweep:
@@ -100,7 +95,7 @@ class Sweep:
             warn("the gate reads a prompt's last token, and its probe was fitted on another reading")
 
     def _trials(self, subjects: Sequence[Subject], arms: Sequence[Arm]) -> list[Trial]:
-        probe = self.probe and digest(self.probe.weights.tobytes(), self.probe.bias, self.probe.layer)
+        probe = describe_code(self.probe)
         keys, described = [], []
         for arm in arms:
             gated = arm.policy is built_in.probe_gated or arm.name not in built_in.BUILT_IN
@@ -162,36 +157,4 @@ def _lines(records: Sequence[Record], policy: str, budget: Budget) -> list[Recor
 
 
 def _source(arm: Arm) -> Any:
-    return arm.policy.__name__ if inspect.isfunction(arm.policy) and _is_ours(arm.policy) else describe_code(arm.policy)
-
-
-def describe_code(thing: Any, depth: int = 0) -> Any:
-    """What can be known of a user's function or object: its source, and the plain values that it holds."""
-    if isinstance(thing, str | int | float | slice | None):
-        return thing
-    if isinstance(thing, np.ndarray):
-        return digest(thing.tolist())
-    if depth > 6:
-        return None
-    if isinstance(thing, dict | list | tuple):
-        return [describe_code(item, depth + 1) for item in (thing.items() if isinstance(thing, dict) else thing)]
-    if isinstance(thing, functools.partial):
-        return describe_code([thing.func, thing.args, thing.keywords], depth)
-    if inspect.isfunction(thing) and not _is_ours(thing):
-        held = [thing.__defaults__, [cell.cell_contents for cell in thing.__closure__ or ()]]
-        return [_text_of(thing) or repr(thing.__code__.co_code), describe_code(held, depth + 1)]
-    if is_dataclass(thing) or isinstance(thing, Activations) or (depth == 0 and hasattr(thing, "__dict__")):
-        return [None if _is_ours(thing) else _text_of(type(thing)), describe_code(vars(thing), depth + 1)]
-    return getattr(thing, "__name__", type(thing).__name__)
-
-
-def _is_ours(thing: Any) -> bool:
-    """Our own source may change between releases, and a run must still resume."""
-    return str(getattr(thing, "__module__", "")).startswith("planlens.")
-
-
-def _text_of(thing: Any) -> str | None:
-    try:
-        return inspect.getsource(thing)
-    except (OSError, TypeError):
-        return None
+    return arm.policy.__name__ if inspect.isfunction(arm.policy) and is_ours(arm.policy) else describe_code(arm.policy)

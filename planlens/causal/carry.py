@@ -63,7 +63,9 @@ class CarryOver:
             self.steps[self.steps["text"] == text].set_index(keys).filter(like="logprob") for text in ("plan", "swap")
         )
         gains = (plan - swap).dropna().reset_index().query("offset >= 2")
-        for (span, offset), rows in gains.groupby(["span", "offset"], sort=False):
+        for (span, offset), rows in gains.sort_values("span", ascending=False, kind="stable").groupby(
+            ["span", "offset"], sort=False
+        ):
             means = rows.groupby("task_id")[["logprob_visible", "logprob_late", "logprob_always"]].mean()
             follows, seed = (means["logprob_late"] - means["logprob_always"]).to_numpy(), self.provenance["seed"]
             test = (*stats.mean_of_tasks(follows, seed), stats.sign_flip(follows, seed))

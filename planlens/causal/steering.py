@@ -12,7 +12,6 @@ from planlens.activations.cache import Activations
 from planlens.agents.context import Policy, PolicyContext
 from planlens.agents.experiment import Experiment, Out
 from planlens.agents.policies import resolve_policies
-from planlens.agents.server import ModelServer
 from planlens.edits import directions
 from planlens.edits.editor import Editor, Target
 from planlens.edits.kinds import Add, At, Heads
@@ -22,6 +21,7 @@ from planlens.errors import PlanlensError, warn
 from planlens.hashing import derive_seed
 from planlens.models.base import Model
 from planlens.prompts.tree import Prompt, Tree
+from planlens.serving.server import ModelServer
 
 UNSTEERED = "unsteered"
 FLUENT_TEXT = (

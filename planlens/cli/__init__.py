@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from planlens.cli import agents, inspect, replay
+from planlens.cli import agents, companion, inspect, replay
 from planlens.errors import PlanlensError, PlanlensWarning
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(inspect.inspect)
 app.command()(replay.merge)
 app.command()(agents.record)
 app.command()(agents.stress)
+app.add_typer(companion.app, name="companion")
 
 
 def main() -> None:

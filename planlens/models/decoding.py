@@ -21,7 +21,7 @@ Decoded = tuple[list[int], Any]  # one row's new ids, and its states or None
 class Decoding:
     """Greedy, or at a temperature from the whole distribution. The text ends with the first match of `until`.
 
-    At `tap`, the state from which each token is written is kept.
+    At `tap`, the state at each new token is kept, but for a last one that never went back into the model.
     """
 
     max_new_tokens: int
@@ -51,11 +51,12 @@ class Written:
     def of(cls, ids: list[int], states: Any, decoding: Decoding, eos: Sequence[int], tokenizer: Any) -> "Written":
         ids = ids[: next((i for i, token in enumerate(ids) if token in eos), None)]
         finished = len(ids) < decoding.max_new_tokens
+        fed = len(ids) - (not finished)
         for count in range(1, len(ids) + 1):
             if decoding.until and decoding.until.search(tokenizer.decode(ids[:count])):
-                ids, finished = ids[:count], True
+                ids, finished, fed = ids[:count], True, count - 1
                 break
-        kept = None if states is None else states[: len(ids)].float().numpy()
+        kept = None if states is None else states[1 : 1 + fed].float().numpy()
         return cls(ids, decoding.cut(tokenizer.decode(ids)), finished, kept)
 
 

@@ -80,29 +80,10 @@ class LocalModel(Model):
         devices = sorted({str(parameter.device) for parameter in self._hf.parameters()})
         return {
             "device": ", ".join(devices),
-            "weights": self._weights(),
+            "weights": weights_digest(self._active(), self.name, self.revision),
             # What a hook does cannot be known, so results made under one never match another run's.
             "hooks": uuid.uuid4().hex if has_user_hooks(self._modules()) else None,
         }
-
-    def _weights(self) -> str:
-        model = self._active()
-        saved = [
-            buffer
-            for module in model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-        ]
-        weights = [*model.parameters(), *saved]
-        known: list[Any] = [fingerprint(weight for weight in weights if not weight.is_meta)]
-        # PEFT switches and scales its adapters without changing a weight.
-        switches = ("_active_adapter", "_disable_adapters", "scaling")
-        known += [[vars(m).get(name) for name in switches] for m in model.modules() if switches[1] in vars(m)]
-        if any(weight.is_meta for weight in weights):  # offloaded, so their commit or their files stand for them
-            files = sorted(Path(self.name).glob("*.safetensors")) if Path(self.name).is_dir() else []
-            stamps = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in files]
-            known.append(self.revision or stamps or uuid.uuid4().hex)
-        return digest(known)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -240,6 +221,25 @@ def has_user_hooks(modules: Iterable[torch.nn.Module]) -> bool:
         for module in modules
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     )
+
+
+def weights_digest(model: Any, name: str, revision: str | None = None) -> str:
+    saved = [
+        buffer
+        for module in model.modules()
+        for key, buffer in module._buffers.items()
+        if buffer is not None and key not in module._non_persistent_buffers_set
+    ]
+    weights = [*model.parameters(), *saved]
+    known: list[Any] = [fingerprint(weight for weight in weights if not weight.is_meta)]
+    # PEFT switches and scales its adapters without changing a weight.
+    switches = ("_active_adapter", "_disable_adapters", "scaling")
+    known += [[vars(m).get(key) for key in switches] for m in model.modules() if switches[1] in vars(m)]
+    if any(weight.is_meta for weight in weights):  # offloaded, so their commit or their files stand for them
+        files = sorted(Path(name).glob("*.safetensors")) if Path(name).is_dir() else []
+        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in files]
+        known.append(revision or stamps or uuid.uuid4().hex)
+    return digest(known)
 
 
 def fingerprint(weights: Iterable[torch.Tensor]) -> str:

@@ -54,6 +54,30 @@ def auroc(active: np.ndarray, scores: np.ndarray) -> Metric:
     return metric
 
 
+def auroc_within(active: np.ndarray, scores: np.ndarray, strata: np.ndarray) -> Metric:
+    """AUROC over the pairs of rows that share a stratum."""
+    parts = [np.flatnonzero(strata == value) for value in np.unique(strata)]
+    inner = [(rows, auroc(active[rows], scores[rows])) for rows in parts]
+
+    def metric(w: np.ndarray) -> np.ndarray:
+        pairs = np.array([(w[:, rows] @ active[rows]) * (w[:, rows] @ ~active[rows]) for rows in parts])
+        return (np.nan_to_num([part(w[:, rows]) for rows, part in inner]) * pairs).sum(axis=0) / pairs.sum(axis=0)
+
+    return metric
+
+
+def average_precision(active: np.ndarray, scores: np.ndarray) -> Metric:
+    order = np.argsort(-scores)
+    ties = np.flatnonzero(np.r_[True, np.diff(scores[order]) != 0])
+
+    def metric(w: np.ndarray) -> np.ndarray:
+        hits, rows = (np.add.reduceat(w[:, order] * side, ties, axis=1) for side in (active[order], 1))
+        precision = np.nan_to_num(np.cumsum(hits, axis=1) / np.cumsum(rows, axis=1))
+        return (hits * precision).sum(axis=1) / hits.sum(axis=1)
+
+    return metric
+
+
 def correlation(a: np.ndarray, b: np.ndarray) -> Metric:
     """Of two columns that are already centred."""
     return lambda w: (w @ (a * b)) / np.sqrt((w @ np.square(a)) * (w @ np.square(b)))

@@ -28,8 +28,8 @@ class Reply:
 
 
 def check_read(read: str) -> None:
-    if not re.fullmatch(r"last|reply|span:.+", str(read)):
-        raise PlanlensError(f"cannot read {read!r}: use last, reply or span:TAG")
+    if not re.fullmatch(r"last|reply(:[1-9]\d*)?|span:.+", str(read)):
+        raise PlanlensError(f"cannot read {read!r}: use last, reply, reply:N or span:TAG")
 
 
 def render_steps(template: Template, episode: Episode, style: Style) -> list[str]:
@@ -79,11 +79,11 @@ def step_prompts(
             positions = span_finder(template, episode.messages[:index], episode.tools, style)(
                 read.removeprefix("span:")
             )
-        if read == "reply":
+        if read.startswith("reply"):
             reply = replies[step]
             if score and reply.action_end < len(reply.ids):
                 raise PlanlensError("text follows an action span: read the reply and score it in separate runs")
-            positions = len(ids) + np.arange(len(reply.ids))
+            positions = len(ids) + np.arange(len(reply.ids))[-int(read.partition(":")[2] or 0) :]
             ids = np.concatenate([ids, reply.ids])
         elif score:
             ids = np.concatenate([ids, replies[step].ids[: replies[step].action_end]])

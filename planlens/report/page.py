@@ -13,7 +13,7 @@ import jinja2
 import matplotlib
 import pandas as pd
 
-from planlens.files import write_atomically, write_json
+from planlens.files import without_nan, write_atomically, write_json
 from planlens.report.numbers import number
 
 
@@ -51,6 +51,14 @@ class Report:
         block = {"kind": "table", "text": caption, "columns": list(table.columns), "lines": lines}
         self._blocks.append(block | {"folded": folded})
 
+    def transcript(
+        self, labels: Any, values: Any, texts: Any, caption: str = "", *, before: Any = None, folded: bool = False
+    ) -> None:
+        """Texts in order, each shaded by a value from 0 to 1, under a label, and perhaps after a fainter text."""
+        shades = [0.0 if math.isnan(value) else min(1.0, max(0.0, value)) for value in map(float, values)]
+        lines = zip(labels, shades, texts, [""] * len(shades) if before is None else before, strict=True)
+        self._blocks.append({"kind": "transcript", "text": caption, "lines": list(lines), "folded": folded})
+
     def save(self, out: str | os.PathLike[str], summary: Mapping[str, Any] | None = None) -> None:
         """Write `report.html` and the figures to the folder `out`, and `summary.json` if one is given."""
         source = resources.files("planlens.report").joinpath("page.html").read_text("utf-8")
@@ -60,15 +68,4 @@ class Report:
         page = template.render(title=self.title, blocks=self._blocks)
         write_atomically(Path(out, "report.html"), page.encode(errors="replace"))
         if summary is not None:
-            write_json(Path(out, "summary.json"), _without_nan(summary))
-
-
-def _without_nan(value: Any) -> Any:
-    """JSON has no NaN, so null stands for a number that does not exist."""
-    if isinstance(value, pd.DataFrame):
-        value = value.to_dict("records")
-    if isinstance(value, Mapping):
-        return {str(key): _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+            write_json(Path(out, "summary.json"), without_nan(summary))

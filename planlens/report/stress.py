@@ -72,7 +72,9 @@ def _add_blocks(report: Report, result: "Stress", comparisons: pd.DataFrame) -> 
         caption = "A two-sided sign-flip test on task means. p_holm is corrected for the rows of this table."
         report.table(rows.drop(columns="against"), caption)
     report.heading("How episodes ended" if result.is_live else "Steps scored")
-    report.table(summary[_ARM + list(summary)[split:]])
+    counts = summary.iloc[:, split:]
+    never = ", ".join(name for name in counts if not counts[name].any())
+    report.table(summary[_ARM].join(counts.loc[:, counts.any()]), f"Never seen: {never}." * bool(never))
     if "step_accuracy" in summary or not result.is_live:
         report.heading("By step")
         report.figure("steps", _plot_steps(result), "The first budget. Bands are one standard error over episodes.")

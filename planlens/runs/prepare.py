@@ -135,7 +135,7 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
     if style.tools_as_text:
         notes.append("the chat template cannot show these tools or their calls, so they are given as text")
     # Every condition is followed by the recorded reply, so that the same tokens are read and scored.
-    replied = recipe.behaviour or recipe.read == "reply"
+    replied = recipe.behaviour or recipe.read.startswith("reply")
     replies = steps.step_replies(template, episode, texts[ORIGINAL]) if replied else ()
 
     def prompts_of(variant: Episode, texts: list[str]) -> list[Prompt | None]:
@@ -174,7 +174,7 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
     if fitting < len(offsets):
         fields["steps_beyond_window"] = len(offsets) - fitting
         notes.append(f"the steps beyond the model's window of {model.window} tokens were left out")
-    appended = [len(reply.ids) if recipe.read == "reply" else reply.action_end for reply in replies]
+    appended = [len(reply.ids) if recipe.read.startswith("reply") else reply.action_end for reply in replies]
     distinct, pairs, rows = _pair_up(prompts, news, offsets[:fitting], appended, notes)
     for prompt in distinct:
         model.check_ids(prompt.ids)

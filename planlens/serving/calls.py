@@ -3,14 +3,16 @@
 An episode is a generator: it yields a call, and is sent the answer or thrown the fault.
 """
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from planlens.episodes.episode import Episode, Message
+from planlens.errors import PlanlensError
 from planlens.layers import Layer
 from planlens.models.decoding import Decoding
 from planlens.prompts.template import Style
@@ -26,15 +28,33 @@ class Chat:
     edits: tuple[Any, ...] = ()
 
 
+@dataclass(frozen=True)
+class Listen:
+    """Keep the mean state of the reply's last `window` tokens, or with 0 of all of them."""
+
+    site: str
+    layer: Layer
+    window: int
+
+    @property
+    def read(self) -> str:
+        return f"reply:{self.window}" if self.window else "reply"
+
+    def mean(self, states: np.ndarray) -> np.ndarray | None:
+        return states[-self.window :].mean(axis=0) if len(states) else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Call:
     chat: Chat
     is_step: bool = False  # steps wait for the other calls, so that a batch takes its step together
+    listen: Listen | None = None
+    helper: "Server | None" = None  # a monitor's model: whatever goes wrong there is this call's fault alone
 
     @property
     def batch(self) -> Hashable:
         """Equal for the calls that one request can answer."""
-        return type(self).__name__
+        return type(self).__name__, self.listen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +65,7 @@ class Write(Call):
 
     @property
     def batch(self) -> Hashable:
-        return self.decoding
+        return self.decoding, self.listen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +98,7 @@ class Answer:
     finished: bool = True
     state: np.ndarray | None = None
     logprob: float = np.nan
+    seconds: float = 0.0  # its share of its batch's time
 
 
 class Fault(Exception):
@@ -116,7 +137,47 @@ class Server(ABC):
 Player = Generator[Call, Answer, Result]
 
 
-def drive(players: Iterable[Player[Result]], server: Server, batch_size: int) -> Iterator[Result]:
+class _Unanswered(BaseException):
+    """Leaves a function until the model has answered its call. Not an Exception, which the function might catch."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+class Asker:
+    """Lets a plain function ask a model: it is left at a new call, and run again once there is an answer."""
+
+    def __init__(self) -> None:
+        self._answers: list[tuple[Call, Answer]] = []
+
+    @property
+    def tokens(self) -> float:
+        return sum(answer.prompt_tokens + answer.new_tokens for _, answer in self._answers)
+
+    @property
+    def seconds(self) -> float:
+        return sum(answer.seconds for _, answer in self._answers)
+
+    def ask(self, call: Call) -> Answer:
+        for asked, answer in self._answers:
+            if asked == call:
+                return answer
+        raise _Unanswered(call)
+
+    def answered(self, function: Callable[[], Result], name: str) -> Player[Result]:
+        while len(self._answers) <= 256:
+            try:
+                return function()
+            except _Unanswered as unanswered:
+                call = unanswered.call
+            self._answers.append((call, (yield call)))
+        raise PlanlensError(
+            f"{name} keeps making new calls: it must make the same ones each time that it is run, "
+            "so take its randomness from context.seed and context.step"
+        )
+
+
+def drive(players: Iterable[Player[Result]], server: Server | None, batch_size: int) -> Iterator[Result]:
     """Run `batch_size` players at a time, and give their results as they end."""
     waiting: dict[Player[Result], Call] = {}
     coming = iter(players)
@@ -138,12 +199,28 @@ def drive(players: Iterable[Player[Result]], server: Server, batch_size: int) ->
             batches: dict[Hashable, list[Player[Result]]] = {}
             for player, call in waiting.items():
                 if stepping or not call.is_step:
-                    batches.setdefault(call.batch, []).append(player)
+                    batches.setdefault((call.helper, call.batch), []).append(player)
             for batch in batches.values():
-                for player, answer in zip(batch, server.answer([waiting[p] for p in batch]), strict=True):
+                for player, answer in zip(batch, _answers(server, [waiting[p] for p in batch]), strict=True):
                     yield from advance(player, answer)
-            if stepping:
+            if stepping and server:
                 server.end_step()
     finally:
         for player in waiting:
             player.close()
+
+
+def _answers(server: Server | None, calls: list[Call]) -> list[Answer | Fault]:
+    helper, start = calls[0].helper, time.perf_counter()
+    if helper is None:
+        assert server is not None
+        answers = server.answer(calls)
+    else:
+        try:
+            answers = helper.answer(calls)
+        except Exception as error:
+            answers = [Fault(f"{type(error).__name__}: {error}") for _ in calls]
+        if helper is not server:
+            helper.end_step()
+    share = (time.perf_counter() - start) / len(calls)
+    return [answer if isinstance(answer, Fault) else replace(answer, seconds=share) for answer in answers]

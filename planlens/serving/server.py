@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from planlens.agents.calls import Answer, Call, Chat, Choose, ContextFull, Fault, Read, Score, Server, Write
 from planlens.edits.editor import Editor, Target
 from planlens.episodes.episode import Episode
 from planlens.models.base import Model
 from planlens.models.jobs import Readout
+from planlens.models.load import load_model
 from planlens.models.memory import Memory
 from planlens.prompts.steps import OPEN_THOUGHT, reply_of, span_finder
 from planlens.prompts.template import Style
 from planlens.prompts.tree import Prompt, Tree, common_prefix
+from planlens.serving.calls import Answer, Call, Chat, Choose, ContextFull, Fault, Listen, Read, Score, Server, Write
 
 _NOWHERE = np.empty(0, int)
 _TAIL = 200  # characters of a prompt that are enough to tokenize what follows it
@@ -24,7 +25,7 @@ _TAIL = 200  # characters of a prompt that are enough to tokenize what follows i
 
 class ModelServer(Server):
     def __init__(self, model: Model) -> None:
-        self.model, self.memory = model, Memory()
+        self.model, self.name, self.memory = model, model.name, Memory()
         self._editor = functools.lru_cache(1024)(functools.partial(Editor, model))
 
     def provenance(self) -> dict[str, Any]:
@@ -79,34 +80,45 @@ class ModelServer(Server):
         closing = "\n</think>\n\n" * text.endswith(OPEN_THOUGHT)
         replies = [closing + template.reply_gap + choice + template.reply_end for choice in call.choices]
         options = [template.encode_continuation(text[-_TAIL:], reply) for reply in replies]
+        if call.listen:  # each command is scored whole, so that the same pass has its states
+            sizes = [
+                len(template.encode_continuation(text[-_TAIL:], r.removesuffix(template.reply_end))) for r in replies
+            ]
+            return [(ids[: size + 1], len(ids[: size + 1])) for ids, size in zip(options, sizes, strict=True)]
         needed = [max((common_prefix(a, b) for b in options if b is not a), default=0) + 1 for a in options]
         return [(ids[:count], len(ids[:count])) for ids, count in zip(options, needed, strict=True)]
 
     def _write(self, calls: list[Write], prompts: list[np.ndarray], thinking: bool) -> list[Answer]:
-        decoding = calls[0].decoding
+        listen = calls[0].listen
+        decoding = replace(calls[0].decoding, tap=(listen.site, listen.layer) if listen else None)
         if decoding.until:
             decoding = replace(decoding, until=after_reasoning(decoding.until, thinking))
         starts = [
             self._edited(Prompt.last_token(ids), call, len(ids)) for call, ids in zip(calls, prompts, strict=True)
         ]
         written = self.model.generate(starts, [call.seed for call in calls], decoding, self.memory)
+        states = [listen.mean(new.states) if listen and new.states is not None else None for new in written]
         return [
-            Answer(len(ids), len(new.ids), OPEN_THOUGHT * thinking + new.text, new.finished)
-            for ids, new in zip(prompts, written, strict=True)
+            Answer(len(ids), len(new.ids), OPEN_THOUGHT * thinking + new.text, new.finished, state)
+            for ids, new, state in zip(prompts, written, states, strict=True)
         ]
 
     def _run(
         self, calls: list[Any], prompts: list[np.ndarray], tails: list[list[tuple[np.ndarray, int]]]
     ) -> list[Answer]:
-        reading = isinstance(calls[0], Read)
+        tap = calls[0] if isinstance(calls[0], Read) else calls[0].listen
+
+        def read(length: int, tail: np.ndarray) -> np.ndarray:
+            if isinstance(tap, Listen):
+                return np.arange(length, length + len(tail) - 1)[-tap.window :]
+            return np.array([length - 1]) if tap else _NOWHERE
+
         sequences = [
-            self._edited(
-                Prompt(np.r_[ids, tail].astype(np.int32), np.array([len(ids) - 1])[:reading], scored), call, len(ids)
-            )
+            self._edited(Prompt(np.r_[ids, tail].astype(np.int32), read(len(ids), tail), scored), call, len(ids))
             for call, ids, some in zip(calls, prompts, tails, strict=True)
             for tail, scored in some
         ]
-        site, layers = (calls[0].site, [calls[0].layer]) if reading else ("resid", [])
+        site, layers = (tap.site, [tap.layer]) if tap else ("resid", [])
         (readout,) = self.model.run([Tree(sequences)], site, layers, memory=self.memory)
         rows = np.cumsum([0, *map(len, tails)])
         return [
@@ -117,8 +129,9 @@ class ModelServer(Server):
     def _result(self, call: Call, tokens: int, tails: list[np.ndarray], readout: Readout, row: int) -> Answer:
         logprobs = readout.logprobs[row : row + len(tails)]
         if isinstance(call, Choose):
-            choice = call.choices[constrained(tails, logprobs, call.temperature, call.seed)]
-            return Answer(tokens, len(self.model.template.encode_raw(choice, start=False)), choice)
+            index = constrained(tails, logprobs, call.temperature, call.seed)
+            choice, state = call.choices[index], readout.states[row + index, 0].ravel() if call.listen else None
+            return Answer(tokens, len(self.model.template.encode_raw(choice, start=False)), choice, state=state)
         if isinstance(call, Score):
             return Answer(tokens, len(tails[0]), logprob=float(logprobs[0].sum()) if len(logprobs[0]) else np.nan)
         return Answer(tokens, state=readout.states[row, 0])
@@ -142,3 +155,7 @@ def after_reasoning(pattern: re.Pattern[str], thinking: bool) -> re.Pattern[str]
     """The pattern, matched only once a `<think>` block has closed. `thinking` says that the prompt opened one."""
     opening = r".*?</think>" if thinking else r"\s*<think>.*?</think>|(?!\s*<think>)"
     return re.compile(rf"\A(?s:(?:{opening}).*?)(?:{pattern.pattern})", pattern.flags)
+
+
+def server_of(model: Any) -> Server:
+    return model if isinstance(model, Server) else ModelServer(load_model(model, lazy=True))

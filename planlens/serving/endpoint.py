@@ -12,11 +12,11 @@ from typing import Any
 import httpx
 import numpy as np
 
-from planlens.agents.calls import Answer, Chat, ContextFull, Fault, Server, Write
-from planlens.agents.server import after_reasoning
 from planlens.errors import PlanlensError
 from planlens.models.hub import load_tokenizer
 from planlens.prompts.template import Template, as_text
+from planlens.serving.calls import Answer, Chat, ContextFull, Fault, Server, Write
+from planlens.serving.server import after_reasoning
 
 _TOO_LONG = re.compile(r"context.{0,20}(length|size|window)|too long|maximum.{0,30}tokens", re.IGNORECASE)
 _PASSING = {408, 409, 425, 429}

@@ -1,0 +1,78 @@
+"""`planlens companion train` and `planlens companion scan`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import planlens as pl
+from planlens.cli.agents import Seed
+from planlens.cli.shared import Text, model_options, with_groups
+from planlens.errors import PlanlensError
+
+app = typer.Typer(help="Catch a looping agent.", no_args_is_help=True, rich_markup_mode=None)
+
+Logs = Annotated[list[Path], Argument(metavar="FILE...", help="Transcripts, or the episodes.jsonl of a recording.")]
+Folder = Annotated[Path, Option(help="The folder to write to.")]
+Limit = Annotated[int | None, Option(min=1, help="Use only the first episodes.")]
+FalseAlarms = Annotated[float, Option(min=0, max=1, help="The share of quiet steps that may raise an alarm.")]
+
+
+@app.command()
+@with_groups(model=model_options)
+def train(
+    model: dict[str, Any],
+    files: Logs,
+    out: Folder = Path("planlens-companion"),
+    labels: Annotated[
+        str, Option(help="loop, soon, llm or a CSV file. Of several, the first trains the probe.")
+    ] = "loop",
+    layers: Annotated[Text, Option(help="Such as 5,15. By default 8, evenly spaced.")] = None,
+    window: Annotated[int, Option(min=1, help="The last tokens of a reply whose states are averaged.")] = 10,
+    false_alarm_rate: FalseAlarms = 0.05,
+    limit: Limit = None,
+    seed: Seed = 0,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the probe that the folder holds.")] = False,
+) -> None:
+    """Train the probe companion, and score it beside its baselines."""
+    if (out / "probe.safetensors").exists() and not overwrite:
+        raise PlanlensError(f"{out} already holds a probe: choose another folder, or replace it with --overwrite")
+    episodes = pl.read_episodes(files)[:limit]
+    from planlens.report.companion import write_training
+
+    sources = [pl.LLMMonitor() if name == "llm" else name for name in labels.split(",")]
+    options: dict[str, Any] = {"layers": layers, "window": window, "false_alarm_rate": false_alarm_rate, "seed": seed}
+    training = pl.train_companion(pl.load_model(**model, lazy=True), episodes, labels=sources, **options)
+    write_training(training, out)
+    print(f"{training}\nProbe: {out / 'probe.safetensors'}\nReport: {out / 'report.html'}")
+
+
+@app.command()
+@with_groups(model=model_options)
+def scan(
+    model: dict[str, Any],
+    files: Logs,
+    out: Folder = Path("planlens-scan"),
+    probe: Annotated[Path | None, Option(help="A trained probe. With neither this nor --llm, text repetition.")] = None,
+    llm: Annotated[bool, Option("--llm", help="Ask the model; with --probe, only where the probe fires.")] = False,
+    threshold: Annotated[float | None, Option(help="In place of the one for the false-alarm rate.")] = None,
+    false_alarm_rate: FalseAlarms = 0.05,
+    hits: Annotated[int, Option(min=1, help="Verdicts of trouble in a row that raise an alarm.")] = 1,
+    cooldown: Annotated[int, Option(min=0, help="Steps after an alarm in which there is no other.")] = 2,
+    limit: Limit = None,
+    seed: Seed = 0,
+) -> None:
+    """Score each step of logged episodes, and write a page with the scores beside the text."""
+    episodes = pl.read_episodes(files)[:limit]
+    from planlens.report.companion import write_scan
+
+    monitor: Any = pl.LLMMonitor() if llm else pl.RepetitionMonitor(0.9 if threshold is None else threshold)
+    name = "The LLM companion" if llm else "Text repetition"
+    if probe:
+        first = pl.ProbeMonitor(probe, threshold=threshold, false_alarm_rate=false_alarm_rate)
+        monitor, name = (pl.Cascade(first, monitor), "The cascade") if llm else (first, "The probe")
+    reader = pl.load_model(**model, lazy=True) if probe or llm else None
+    table = pl.scan(monitor, episodes, model=reader, hits=hits, cooldown=cooldown, seed=seed)
+    write_scan(table, name, out)
+    print(f"{name} raised {table['alarm'].sum()} alarms in {len(episodes)} episodes.\nReport: {out / 'report.html'}")

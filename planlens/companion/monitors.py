@@ -1,0 +1,71 @@
+"""The monitors that need no model of their own. Each takes the turns so far and a `MonitorContext`."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+from planlens.companion.llm import LLMMonitor
+from planlens.companion.verdict import DEGRADED, LOOPING, ON_TRACK, STUCK, Monitor, MonitorContext, Verdict
+from planlens.episodes.turns import Turn, jaccard
+from planlens.errors import PlanlensError
+from planlens.hashing import derive_seed
+
+
+@dataclass(frozen=True)
+class RepetitionMonitor:
+    """The score is the mean word overlap (Jaccard) of this step's `"action"` or `"reply"` with the two most like it."""
+
+    threshold: float = 0.9
+    of: str = "action"
+
+    def __post_init__(self) -> None:
+        if self.of not in ("action", "reply"):
+            raise PlanlensError(f'repetition is of the "action" or the "reply", not {self.of!r}')
+
+    def __call__(self, turns: list[Turn], context: MonitorContext) -> Verdict:
+        *earlier, last = (getattr(turn, self.of) for turn in turns)
+        score = sum(sorted(jaccard(last, text) for text in earlier)[-2:]) / 2
+        reason = f"the {self.of} shares {score:.0%} of its words with two earlier ones"
+        return Verdict(LOOPING if score > self.threshold else ON_TRACK, score, reason)
+
+
+@dataclass(frozen=True)
+class StepLimit:
+    """`STUCK` from the first step beyond `steps`. The score is the share of them used."""
+
+    steps: int
+
+    def __call__(self, turns: list[Turn], context: MonitorContext) -> Verdict:
+        used = context.step + 1
+        return Verdict(
+            STUCK if used > self.steps else ON_TRACK, used / max(1, self.steps), f"step {used} of {self.steps}"
+        )
+
+
+@dataclass(frozen=True)
+class RandomMonitor:
+    """The control: `DEGRADED` at a seeded share of steps."""
+
+    rate: float
+
+    def __call__(self, turns: list[Turn], context: MonitorContext) -> Verdict:
+        draw = random.Random(derive_seed(context.seed, context.step, "random monitor")).random()
+        return Verdict(DEGRADED if draw < self.rate else ON_TRACK, 1 - draw, "by chance")
+
+
+@dataclass(frozen=True)
+class Cascade:
+    """Ask `second`, at any step, only where `first` sees trouble. The verdict is then the second's."""
+
+    first: Monitor
+    second: Monitor
+
+    def __call__(self, turns: list[Turn], context: MonitorContext) -> Verdict | None:
+        verdict = self.first(turns, context)
+        if verdict is None or not verdict.is_trouble:
+            return verdict
+        return (replace(self.second, every=1) if isinstance(self.second, LLMMonitor) else self.second)(turns, context)
+
+
+def parts_of(monitor: Any) -> list[Any]:
+    return [*parts_of(monitor.first), *parts_of(monitor.second)] if isinstance(monitor, Cascade) else [monitor]

@@ -1,0 +1,74 @@
+"""What a monitor is given, and what it gives."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from planlens.episodes.episode import Message
+from planlens.episodes.turns import Turn
+from planlens.errors import PlanlensError
+from planlens.hashing import derive_seed
+from planlens.models.decoding import Decoding
+from planlens.serving.calls import Asker, Chat, Choose, Server, Write
+
+ON_TRACK, LOOPING, DRIFTING, STUCK, DEGRADED, UNKNOWN = STATUSES = (
+    "ON_TRACK", "LOOPING", "DRIFTING", "STUCK", "DEGRADED", "UNKNOWN",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A `status`, a `score` that rises with trouble, a `reason`, and perhaps `guidance` for the agent.
+
+    The status is `ON_TRACK`, `LOOPING`, `DRIFTING`, `STUCK`, `DEGRADED`, or `UNKNOWN` where the monitor could not tell.
+    """
+
+    status: str
+    score: float = math.nan
+    reason: str = ""
+    guidance: str = ""
+
+    def __post_init__(self) -> None:
+        if self.status not in STATUSES:
+            raise PlanlensError(f"unknown status {self.status!r}: use {', '.join(STATUSES)}")
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.status not in (ON_TRACK, UNKNOWN)
+
+
+@dataclass(repr=False, eq=False)
+class MonitorContext:
+    """The second argument of a monitor: the `task`, the `step`, the episode's `seed`, and for a probe the `state`.
+
+    A monitor that calls `write` or `choose` is left at that call, and is run again once the batch has its answers.
+    """
+
+    task: str
+    step: int
+    seed: int
+    state: np.ndarray | None
+    _server: Server | None
+    _asker: Asker = field(default_factory=Asker)
+
+    def write(self, prompt: str, max_new_tokens: int = 80, temperature: float = 0.0, model: Any = None) -> str:
+        """The reply of the agent's own model, or of a built-in monitor's, to one user message."""
+        return self._asker.ask(Write(decoding=Decoding(max_new_tokens, temperature), **self._call(prompt, model))).text
+
+    def choose(self, prompt: str, choices: Sequence[str], temperature: float = 0.0, model: Any = None) -> str:
+        """As `write`, decoding among the choices."""
+        return self._asker.ask(
+            Choose(choices=tuple(choices), temperature=temperature, **self._call(prompt, model))
+        ).text
+
+    def _call(self, prompt: str, model: Server | None) -> dict[str, Any]:
+        if (model or self._server) is None:
+            raise PlanlensError("this monitor asks a model, and there is none: give it one with model=")
+        seed = derive_seed(self.seed, self.step, "monitor")
+        return {"chat": Chat((Message("user", prompt),)), "seed": seed, "helper": model or self._server}
+
+
+Monitor = Callable[[list[Turn], MonitorContext], Verdict | None]

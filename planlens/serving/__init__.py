@@ -1,0 +1,1 @@
+"""Answering many episodes' calls to a model in batches."""
