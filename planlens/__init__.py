@@ -11,7 +11,6 @@ from planlens.version import __version__ as __version__
 _HOMES = {
     "errors": ["PlanlensError", "PlanlensWarning"],
     "episodes.episode": ["Episode", "Message", "Span"],
-    "episodes.io": ["read_episodes", "write_episodes"],
     "episodes.plans": ["mark_plan", "move_plan_to_guard"],
     "episodes.examples": ["example_episodes"],
     "models.load": ["load_model"],
@@ -54,6 +53,7 @@ _HOMES = {
     "companion.training": ["CompanionTraining", "train_companion"],
     "agents.comparison": ["CompanionComparison", "compare_companions"],
     "environments.suite": ["companion_tasks"],
+    "episodes.io": ["iter_episodes", "read_episodes", "write_episodes"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
@@ -84,7 +84,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.environments.suite import companion_tasks
     from planlens.episodes.episode import Episode, Message, Span
     from planlens.episodes.examples import example_episodes
-    from planlens.episodes.io import read_episodes, write_episodes
+    from planlens.episodes.io import iter_episodes, read_episodes, write_episodes
     from planlens.episodes.plans import mark_plan, move_plan_to_guard
     from planlens.errors import PlanlensError, PlanlensWarning
     from planlens.models.load import load_model

@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,17 +16,20 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         raise PlanlensError(f"cannot write {path}: {error.strerror}. Choose another place") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 @contextlib.contextmanager
@@ -72,4 +75,4 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
     texts = {name: table[name].map(as_text) for name in table if table[name].dtype.kind == "O"}
-    write_atomically(path, table.assign(**texts).rename(columns=as_text).to_csv(index=False).encode())
+    write_atomically(path, table.assign(**texts).rename(columns=as_text).to_csv(index=False).encode(errors="replace"))

@@ -13,7 +13,7 @@ from planlens.edits.editor import Editor, Target
 from planlens.episodes.episode import Episode
 from planlens.episodes.fields import episode_fields
 from planlens.episodes.io import read_episodes
-from planlens.episodes.readers.chat import is_message
+from planlens.episodes.readers.blocks import is_message
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import derive_seed
 from planlens.models.base import Model

@@ -136,3 +136,29 @@ def test_companion_train_and_scan(cli, folder, tmp_path):
         table, page = pd.read_csv(tmp_path / "s/scan.csv"), (tmp_path / "s/report.html").read_text()
         assert code == 0 and f"raised {table['alarm'].sum()} alarms" in out and table["alarm"].any()
         assert "&lt;b&gt;" in page and "<b>" not in page and table["observation"][1].startswith("'=")
+
+
+def test_inspect_shows_steps_tokens_and_a_prompt_with_its_difference(cli, log, folder):
+    out = cli("inspect", log, "--episode", "a", "--model", folder)[1]
+    assert re.search(r"step 1, \+1, \d+ tokens: open drawer", out)
+    code, out, _ = cli("inspect", log, "--model", folder, "--step", 1)
+    lines = out.split("\n")[1:-1]
+    for sign, messages in [
+        ("+", short_episode("a", "A plan.")["messages"][:7]),
+        ("-", short_episode("a")["messages"][:4]),
+    ]:
+        prompt = (
+            "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in messages)
+            + "<|im_start|>assistant\n"
+        )
+        assert code == 0 and "\n".join(line[2:] for line in lines if line[0] != sign) == prompt
+    assert cli("inspect", log, "--step", 1)[0] == cli("inspect", log, "--model", folder, "--step", 9)[0] == 2
+
+
+def test_convert(cli, log, tmp_path):
+    out = tmp_path / "ours.jsonl"
+    assert cli("convert", log, "--out", out)[:2] == (0, f"Wrote 2 episodes to {out}.\n")
+    assert pl.read_episodes(out) == pl.read_episodes(log) and cli("convert", log, "--out", out)[0] == 2
+    log.write_text(log.read_text() + "\nbroken")
+    assert cli("convert", log, "--out", out, "--overwrite")[0] == 2
+    assert len(pl.read_episodes(out)) == 2 and len(list(tmp_path.iterdir())) == 2

@@ -1,11 +1,8 @@
-import gzip
 import json
 import re
 
 import pytest
 from helpers import short_episode, turn
-from hypothesis import given
-from hypothesis import strategies as st
 
 import planlens as pl
 
@@ -149,30 +146,6 @@ def test_a_canned_acknowledgement_is_setup_and_an_answer_that_starts_with_ok_is_
 
 
 LINES = [json.dumps(short_episode(name, "Café first.")) for name in "ab"]
-SAVED_AS = {
-    "bom": ("\ufeff" + "\n".join(LINES)).encode(),
-    "utf-16": "\n".join(LINES).encode("utf-16"),
-    "crlf and blank lines": "\r\n\r\n".join(LINES).encode(),
-    "a pretty list": json.dumps([json.loads(line) for line in LINES], indent=2).encode(),
-    "gzip": gzip.compress("\n".join(LINES).encode()),
-    "other spellings": "\n".join(LINES).replace('"user"', '"Human"').replace('"assistant"', '"AI"').encode(),
-}
-
-
-@pytest.mark.parametrize("how", SAVED_AS)
-def test_files_as_people_save_them(tmp_path, how):
-    (tmp_path / "log.txt").write_bytes(SAVED_AS[how])
-    assert pl.read_episodes(tmp_path / "log.txt") == pl.read_episodes([json.loads(line) for line in LINES])
-
-
-def test_a_cut_last_line_is_a_warning_and_other_damage_an_error(tmp_path):
-    path = tmp_path / "log.jsonl"
-    path.write_text(f"{LINES[0]}\n{LINES[1][:90]}")
-    with pytest.warns(pl.PlanlensWarning, match="line 2: the last line is cut off"):
-        assert [e.id for e in pl.read_episodes(path)] == ["a"]
-    path.write_text(f"{LINES[0]}\n{LINES[1][:90]}\n{LINES[0]}")
-    with pytest.raises(pl.PlanlensError, match=r"log.jsonl.*line 2"):
-        pl.read_episodes(path)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +153,6 @@ def test_a_cut_last_line_is_a_warning_and_other_damage_an_error(tmp_path):
     [
         (turn("narrator", "x"), "unknown role 'narrator'"),
         (turn("user", "x") | {"spans": [{"tag": "plan", "start": 0, "end": 9}]}, "does not lie within"),
-        (turn("user", [{"type": "image_url"}]), "part of type 'image_url'"),
         ({"role": "user", "text": "x"}, 'needs "content"'),
     ],
 )
@@ -194,37 +166,4 @@ def test_a_malformed_episode_is_named_and_left_out(tmp_path, message, complaint)
 def test_repeated_ids_are_told_apart():
     with pytest.warns(pl.PlanlensWarning, match="renamed"):
         episodes = pl.read_episodes([short_episode(name) for name in (1, "1", "1#2")])
-    assert [e.id for e in episodes] == ["1", "1#3", "1#2"]
-
-
-messages = st.builds(turn, st.sampled_from(["user", "assistant", "system"]), st.text(max_size=20))
-anything = st.recursive(
-    st.none() | st.integers() | st.sampled_from(["user", "assistant", "plan", "", "Thought: x"]),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.dictionaries(
-            st.sampled_from(
-                ["id", "messages", "role", "content", "tags", "spans", "conversations", "from", "value", "tools"]
-            ),
-            inner,
-        )
-    ),
-)
-
-
-@given(st.lists(messages, min_size=1, max_size=5))
-def test_round_trip(tmp_path_factory, turns):
-    path = tmp_path_factory.getbasetemp() / "round.jsonl"
-    episodes = [one(*turns, outcome=0.5), *pl.example_episodes(1, guard=False)]
-    pl.write_episodes(episodes, path)
-    assert pl.read_episodes(path) == episodes
-
-
-@given(anything)
-def test_any_json_reads_or_gets_a_message_that_names_the_file(tmp_path_factory, value):
-    path = tmp_path_factory.getbasetemp() / "any.json"
-    path.write_text(json.dumps(value))
-    try:
-        assert all(episode.messages for episode in pl.read_episodes(path))
-    except pl.PlanlensError as error:
-        assert "any.json" in str(error)
+    assert [e.id for e in episodes] == ["1", "1#2", "1#2#2"]

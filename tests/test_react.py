@@ -70,7 +70,7 @@ def test_inside_json(tmp_path):
 
 
 def test_other_text_is_refused(tmp_path):
-    with pytest.raises(pl.PlanlensError, match=r"log.txt: unknown format.*ReAct text"):
+    with pytest.raises(pl.PlanlensError, match=r"log.txt: unknown format.*react"):
         read(tmp_path, "Dear diary,\n> nothing happened")
 
 

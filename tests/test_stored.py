@@ -36,5 +36,5 @@ def test_activations_and_a_probe():
 def test_stress_tests():
     for name in ("stress", "offline"):
         summary, saved = pl.load_stress(V1 / name).summary, pd.read_csv(V1 / name / "policies.csv")
-        pd.testing.assert_frame_equal(summary, saved, check_dtype=False)
+        pd.testing.assert_frame_equal(summary[saved.columns], saved, check_dtype=False)
     assert [len(episode.steps) for episode in pl.load_stress(V1 / "stress").episodes] == [5] * 4

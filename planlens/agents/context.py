@@ -110,7 +110,7 @@ class PolicyContext:
         self._notes["reinjected"] = True
         places, result = {id(message): i for i, message in enumerate(self._history)}, list(kept)
         for unit in _units(self._history):
-            for message in unit if any(m.ranges(PLAN) or GUARD in m.tags for m in unit) else ():
+            for message in unit if any(m.texts(PLAN) or GUARD in m.tags for m in unit) else ():
                 if not any(message is other for other in result):
                     later = (i for i, other in enumerate(result) if places.get(id(other), -1) > places[id(message)])
                     result.insert(next(later, len(result)), message)
@@ -146,8 +146,8 @@ class PolicyContext:
         return replace(self._frame, messages=tuple(map(Message.from_dict, messages)))
 
     def _lacks_plan(self, kept: Sequence[Message]) -> bool:
-        shown = [m.content[start:end] for m in kept for start, end in m.ranges(PLAN)]
-        return any(m.content[start:end] not in shown for m in self._history for start, end in m.ranges(PLAN))
+        shown = [text for message in kept for text in message.texts(PLAN)]
+        return any(text not in shown for message in self._history for text in message.texts(PLAN))
 
 
 def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) -> Player[tuple[Chat, dict[str, Any]]]:
@@ -165,7 +165,7 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
     if _unpaired(chat.messages) > _unpaired(history):
         raise PlanlensError(f"at step {step} the policy {name!r} parts a tool call from its result: keep or drop both")
     opening, _, recent = context.split(history)
-    has_plan = any(message.ranges(PLAN) for message in history)
+    has_plan = any(message.texts(PLAN) for message in history)
     return chat, context._notes | {
         "edited": bool(chat.edits),
         "has_plan": has_plan,

@@ -11,7 +11,8 @@ from planlens.agents.context import Arm, PolicyContext, apply_policy
 from planlens.companion.watch import Check
 from planlens.environments.base import Environment, Observation
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message, Span
-from planlens.episodes.plans import GUARD_RESUME, find_thought
+from planlens.episodes.finders import find_thought
+from planlens.episodes.plans import GUARD_RESUME
 from planlens.episodes.turns import Turn
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
@@ -158,7 +159,7 @@ class Play:
         text = answer.text.strip()
         place = find_action(text, choices, answer.finished) if self._mode == "free" else (0, len(text))
         message = Message("assistant", text, spans=(Span("action", *place),) if place else ())
-        unplanned = self._guard_after is None and not any(m.ranges(PLAN) for m in self._messages)
+        unplanned = self._guard_after is None and not any(m.texts(PLAN) for m in self._messages)
         if unplanned and (thought := find_thought(text)):
             message = replace(message, spans=(*message.spans, Span(PLAN, *thought)))
         self._messages.append(message)

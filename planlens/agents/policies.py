@@ -54,7 +54,7 @@ def masking(history: list[Message], context: PolicyContext) -> list[Message]:
     first_turn = next((i for i, m in enumerate(old) if m.role == "assistant"), len(old))
     masked = [
         replace(m, content=MASK, spans=())
-        if i > first_turn and m.role in ("user", "tool") and GUARD not in m.tags and not m.ranges(PLAN)
+        if i > first_turn and m.role in ("user", "tool") and GUARD not in m.tags and not m.texts(PLAN)
         else m
         for i, m in enumerate(old)
     ]
@@ -73,7 +73,7 @@ def summary(history: list[Message], context: PolicyContext) -> list[Message]:
 
 
 def _has_plan(messages: Iterable[Message]) -> bool:
-    return any(message.ranges(PLAN) for message in messages)
+    return any(message.texts(PLAN) for message in messages)
 
 
 BUILT_IN: dict[str, Policy] = {

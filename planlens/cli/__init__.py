@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(replay.replay)
 app.command()(inspect.inspect)
+app.command()(inspect.convert)
 app.command()(replay.merge)
 app.command()(agents.record)
 app.command()(agents.stress)

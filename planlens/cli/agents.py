@@ -1,7 +1,5 @@
 """`planlens record` and `planlens stress`."""
 
-import importlib
-import runpy
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import planlens as pl
-from planlens.cli.shared import Out, Overwrite, Plan, Text, model_options, with_groups
+from planlens.cli.shared import Format, Out, Overwrite, Plan, Text, all_episodes, imported, model_options, with_groups
 from planlens.episodes.decode import read_text
 from planlens.errors import PlanlensError
 
@@ -86,6 +84,7 @@ def stress(
     ] = 0,
     threshold: Annotated[float | None, Option(help="The gate's threshold, in place of a pilot.")] = None,
     rate: Annotated[float, Option(min=0, max=1, help="The firing rate that the pilot aims for.")] = 0.3,
+    format: Format = None,
     plan: Plan = None,
     limit: Limit = None,
     skip: Skip = 0,
@@ -111,7 +110,7 @@ def stress(
         if live_only or not isinstance(agent.get("guard_after") or 0, int):
             flag = min(live_only, default="guard_after").replace("_", "-")
             raise PlanlensError(f"with transcripts nothing is played, and this --{flag} has no meaning: leave it out")
-        episodes = pl.read_episodes(files)[skip:]
+        episodes = all_episodes(files, format)[skip:]
         held = {episode.task for episode in episodes[:pilot]}
         pilots, subjects = episodes[:pilot], [e for e in episodes[pilot:] if e.task not in held][:limit]
         options |= {"plan": plan, "guard_after": agent.get("guard_after")}
@@ -155,18 +154,6 @@ def agent_from(model: dict[str, Any], options: dict[str, Any]) -> "pl.Agent":
     if local := [name for name in model if name not in ("model", "tokenizer", "timeout")]:
         raise PlanlensError(f"--{local[0].replace('_', '-')} has no effect on an endpoint: leave it out")
     return pl.Agent(pl.Endpoint(url, **model), **options)
-
-
-def imported(name: str) -> Any:
-    """The function that `FILE.py:NAME` or `MODULE:NAME` names."""
-    place, _, attribute = name.strip().rpartition(":")
-    try:
-        names = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
-    except (FileNotFoundError, ModuleNotFoundError) as error:
-        raise PlanlensError(f"cannot load {name} ({error}): give it as FILE.py:FUNCTION") from None
-    if not callable(names.get(attribute)):
-        raise PlanlensError(f"{place} defines no function {attribute!r}: check the name")
-    return names[attribute]
 
 
 def _print_cost(table: Any) -> None:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import planlens as pl
 from planlens.cli.agents import Seed
-from planlens.cli.shared import Text, model_options, with_groups
+from planlens.cli.shared import Format, Text, all_episodes, model_options, with_groups
 from planlens.errors import PlanlensError
 
 app = typer.Typer(help="Catch a looping agent.", no_args_is_help=True, rich_markup_mode=None)
@@ -31,6 +31,7 @@ def train(
     layers: Annotated[Text, Option(help="Such as 5,15. By default 8, evenly spaced.")] = None,
     window: Annotated[int, Option(min=1, help="The last tokens of a reply whose states are averaged.")] = 10,
     false_alarm_rate: FalseAlarms = 0.05,
+    format: Format = None,
     limit: Limit = None,
     seed: Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the probe that the folder holds.")] = False,
@@ -38,7 +39,7 @@ def train(
     """Train the probe companion, and score it beside its baselines."""
     if (out / "probe.safetensors").exists() and not overwrite:
         raise PlanlensError(f"{out} already holds a probe: choose another folder, or replace it with --overwrite")
-    episodes = pl.read_episodes(files)[:limit]
+    episodes = all_episodes(files, format)[:limit]
     from planlens.report.companion import write_training
 
     sources = [pl.LLMMonitor() if name == "llm" else name for name in labels.split(",")]
@@ -60,11 +61,12 @@ def scan(
     false_alarm_rate: FalseAlarms = 0.05,
     hits: Annotated[int, Option(min=1, help="Verdicts of trouble in a row that raise an alarm.")] = 1,
     cooldown: Annotated[int, Option(min=0, help="Steps after an alarm in which there is no other.")] = 2,
+    format: Format = None,
     limit: Limit = None,
     seed: Seed = 0,
 ) -> None:
     """Score each step of logged episodes, and write a page with the scores beside the text."""
-    episodes = pl.read_episodes(files)[:limit]
+    episodes = all_episodes(files, format)[:limit]
     from planlens.report.companion import write_scan
 
     monitor: Any = pl.LLMMonitor() if llm else pl.RepetitionMonitor(0.9 if threshold is None else threshold)

@@ -1,58 +1,193 @@
-"""`planlens inspect`."""
+"""`planlens inspect` and `planlens convert`."""
 
+import difflib
 import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from planlens.cli.shared import Files, GuardAfter, Plan, episodes_from
+from planlens.cli.shared import Files, Format, GuardAfter, Plan, Text, episodes_from
 from planlens.episodes.episode import Episode
+from planlens.episodes.io import write_episodes
 from planlens.episodes.plans import describe_plan, mark_plan, move_plan_to_guard, parse_choice
-from planlens.errors import PlanlensError
+from planlens.episodes.turns import turns_of
+from planlens.errors import PlanlensError, warn
 
 
 def inspect(
     files: Files = None,
+    format: Format = None,
     plan: Plan = None,
     guard_after: GuardAfter = None,
+    episode: Annotated[Text, Option(metavar="ID", help="Only this episode, with a line for each step.")] = None,
+    model: Annotated[Text, Option(help="Count tokens with this model's tokenizer. No weights are loaded.")] = None,
+    template: Annotated[Path | None, Option(help="A chat template file, in place of the model's own.")] = None,
+    step: Annotated[int | None, Option(min=0, help="Print this step's exact prompt. Needs --model.")] = None,
+    conditions: Annotated[str, Option(help="The two whose prompts --step compares.")] = "original,strip",
+    keep_reasoning: Annotated[bool, Option("--keep-reasoning", help="Keep reasoning that the template drops.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list, one object for each episode.")] = False,
 ) -> None:
-    """Show each episode's steps and plan. No model is loaded."""
+    """Show each episode's steps and plan, and with a model its tokens and prompts."""
     parse_choice(plan)
-    lines = [_describe(episode, plan, guard_after) for episode in episodes_from(files)]
+    if model is None and (step is not None or template):
+        raise PlanlensError("a prompt depends on the model's template: give --model")
+    episodes, reader = episodes_from(files, format), None
+    if model is not None:
+        from planlens.models.load import load_model
+
+        reader = load_model(model, template=template, lazy=True)
+    if step is not None:
+        return print(_prompts(reader, list(episodes), episode, step, conditions, plan, guard_after, keep_reasoning))
+    chosen = (e for e in episodes if episode in (None, e.id))
+    lines = [
+        _describe(e, plan, guard_after, reader, keep_reasoning, detailed=episode is not None or not i)
+        for i, e in enumerate(chosen)
+    ]
+    if not lines:
+        raise PlanlensError(f"there is no episode {episode!r}: leave out --episode to see the ids")
+    details = [line.pop("details") for line in lines]
     if as_json:
-        print(json.dumps(lines, indent=1))
-        return
+        return print(json.dumps(lines, indent=1))
     for line in lines:
-        print(f"{_one_line(line['id'])}: {line['format']}, {line['steps']} steps")
+        tokens = f", prompts of {line['tokens'][0]} to {max(line['tokens'])} tokens" if line.get("tokens") else ""
+        print(f"{_one_line(line['id'])}: {line['format']}, {line['steps']} steps{tokens}")
         if line["plan"] is not None:
             print(f"  plan, {line['plan_source']}: {_one_line(line['plan'])}")
+        if line["omitted"]:
+            print(f"  left out: {', '.join(f'{count} {_one_line(kind)}' for kind, count in line['omitted'].items())}")
         if line["problem"]:
             print(f"  cannot be replayed: {line['problem']}")
+    print("\n".join(details[0]) if len(lines) == 1 else "--episode ID shows an episode's steps.")
     print(f"{len(lines)} episodes, of which {sum(not line['problem'] for line in lines)} can be replayed.")
 
 
-def _describe(episode: Episode, plan: str | None, guard_after: int | None) -> dict[str, Any]:
-    found, problem = False, None
+def convert(
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="Transcripts: files, folders or globs.")],
+    out: Annotated[Path, Option(help="The JSON Lines file to write.")],
+    format: Format = None,
+    plan: Plan = None,
+    guard_after: GuardAfter = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write transcripts in planlens's own format, with their plans tagged."""
+    parse_choice(plan)
+    if os.path.exists(out) and (not overwrite or any(file.exists() and out.samefile(file) for file in files)):
+        raise PlanlensError(f"{out} exists: choose another name, or if it is no input, replace it with --overwrite")
+
+    def planned() -> Iterable[Episode]:
+        unchanged = []
+        for episode in episodes_from(files, format):
+            episode, problem = _planned(episode, plan, guard_after)
+            unchanged += [f"{episode.id!r}: {problem}"] * bool(problem and (plan or guard_after is not None))
+            yield episode
+        if unchanged:
+            warn(f"{len(unchanged)} episodes were written without that plan or guard, such as {unchanged[0]}")
+
+    print(f"Wrote {write_episodes(planned(), out)} episodes to {out}.")
+
+
+def _planned(episode: Episode, plan: str | None, guard_after: int | None) -> tuple[Episode, str | None]:
     try:
-        episode, found = mark_plan(episode, plan), True
-        if guard_after is not None:
-            episode = move_plan_to_guard(episode, guard_after)
-        if max(episode.offsets or [0]) < 1:
-            problem = "its plan has no step after it"
+        episode = mark_plan(episode, plan)
+        episode = episode if guard_after is None else move_plan_to_guard(episode, guard_after)
     except PlanlensError as error:
-        problem = str(error)
+        return episode, str(error)
+    return episode, None
+
+
+def _describe(
+    episode: Episode, plan: str | None, guard_after: int | None, model: Any, keep_reasoning: bool, detailed: bool
+) -> dict[str, Any]:
+    found = not _planned(episode, plan, None)[1]
+    episode, problem = _planned(episode, plan, guard_after)
+    offsets, tokens = episode.offsets if found else None, []
+    problem = (
+        "it has no step"
+        if not episode.steps
+        else problem or ("its plan has no step after it" if max(offsets or [0]) < 1 else None)
+    )
+    if model is not None and episode.steps:
+        from planlens.prompts.steps import render_steps
+
+        try:
+            texts = render_steps(model.template, episode, model.template.style(episode, keep_reasoning))
+            tokens = [len(ids) for ids in model.template.encode(texts)]
+        except PlanlensError as error:
+            problem = problem or str(error)
+        if model.window and max(tokens, default=0) > model.window:
+            problem = problem or f"its last steps pass the window of {model.window} tokens: use --fit-window"
+    details = []
+    for step, turn in enumerate(turns_of(episode) if detailed else []):
+        facts = [f"{offsets[step]:+d}"] if offsets else []
+        facts += [f"{tokens[step]} tokens"] if tokens else []
+        details.append(f"  {', '.join([f'step {step}', *facts])}: {_one_line(turn.action, 100)}")
     return {
         "id": episode.id,
         "format": episode.format,
         "steps": len(episode.steps),
         "plan": episode.plan if found else None,
         "plan_source": describe_plan(episode) if found else None,
+        "omitted": episode.omitted,
         "problem": problem,
-    }
+        "details": details,
+    } | ({} if model is None else {"tokens": tokens})
 
 
-def _one_line(text: str) -> str:
+def _prompts(
+    model: Any,
+    episodes: list[Episode],
+    name: str | None,
+    step: int,
+    conditions: str,
+    plan: str | None,
+    guard_after: int | None,
+    keep_reasoning: bool,
+) -> str:
+    """One step's prompt under two conditions, as replay would make them."""
+    from planlens.conditions import ORIGINAL, resolve_conditions
+    from planlens.prompts.steps import render_steps
+    from planlens.prompts.template import visible
+    from planlens.runs.prepare import Recipe
+    from planlens.runs.replay import plan_work
+
+    names, chosen = [part.strip() for part in conditions.split(",")], [e for e in episodes if name in (None, e.id)][:1]
+    if len({*names}) != 2 or not chosen:
+        raise PlanlensError(
+            "give two conditions, such as original,filler" if chosen else f"there is no episode {name!r}"
+        )
+    recipe = Recipe(
+        resolve_conditions([n for n in names if n != ORIGINAL]),
+        plan,
+        guard_after,
+        "last",
+        False,
+        keep_reasoning,
+        True,
+        0,
+    )
+    ordered = chosen + [e for e in episodes if e is not chosen[0]]  # the others may give a plan to swap in
+    (prepared,) = plan_work(model, ordered, recipe, "resid", None, 1, None, 0, False)[1].prepared
+    if step >= prepared.fields["steps"] or not {*names} <= {*prepared.variants}:
+        last, made = prepared.fields["steps"] - 1, ", ".join(prepared.variants)
+        raise PlanlensError(f"episode {prepared.id!r} has steps 0 to {last}, under {made}: choose among those")
+    texts = [render_steps(model.template, prepared.variants[n], prepared.style)[step] for n in names]
+    first, second = (f"{n} ({len(ids)} tokens)" for n, ids in zip(names, model.template.encode(texts), strict=True))
+    a, b = (visible(text).split("\n") for text in texts)
+    lines = [f"{_one_line(prepared.id)}, step {step}: - only in {first}, + only in {second}"]
+    for kind, a0, a1, b0, b1 in difflib.SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
+        lines += (
+            [f"  {line}" for line in a[a0:a1]]
+            if kind == "equal"
+            else [f"- {line}" for line in a[a0:a1]] + [f"+ {line}" for line in b[b0:b1]]
+        )
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], "\n".join(lines))
+
+
+def _one_line(text: str, width: int = 160) -> str:
     """Short, and with nothing that a terminal would act on."""
-    line = "".join(c if c.isprintable() else " " for c in " ".join(text.split()))
-    return line if len(line) <= 160 else line[:159] + "…"
+    line = "".join(c if c.isprintable() else " " for c in " ".join(text[: 20 * width].split()))
+    return line if len(line) <= width else line[: width - 1] + "…"

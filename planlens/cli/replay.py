@@ -6,7 +6,18 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import planlens as pl
-from planlens.cli.shared import Files, GuardAfter, Out, Overwrite, Plan, Text, episodes_from, model_options, with_groups
+from planlens.cli.shared import (
+    Files,
+    Format,
+    GuardAfter,
+    Out,
+    Overwrite,
+    Plan,
+    Text,
+    all_episodes,
+    model_options,
+    with_groups,
+)
 from planlens.episodes.plans import parse_choice
 
 
@@ -20,6 +31,7 @@ def replay(
     ] = "strip,filler,shuffle,swap",
     layers: Annotated[str, Option(help="Such as 5,15; also embed, final_norm, paper.")] = "all",
     limit: Annotated[int | None, Option(min=1, help="Run only the first episodes.")] = None,
+    format: Format = None,
     plan: Plan = None,
     guard_after: GuardAfter = None,
     site: Annotated[str, Option(help="resid, attn_out, mlp_out, heads, or a hook name.")] = "resid",
@@ -37,7 +49,7 @@ def replay(
 
     resolve_conditions(conditions)  # what needs no model is checked before the slow imports
     parse_choice(plan)
-    episodes = episodes_from(files)
+    episodes = all_episodes(files, format)
     loaded = pl.load_model(**model, lazy=True)
     options: dict[str, Any] = {
         "conditions": conditions,

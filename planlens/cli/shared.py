@@ -1,36 +1,44 @@
 """The arguments that several commands take."""
 
 import functools
+import importlib
 import inspect
+import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
 from planlens.episodes.episode import Episode
 from planlens.episodes.examples import example_episodes
-from planlens.episodes.io import read_episodes
+from planlens.episodes.io import iter_episodes, read_episodes
+from planlens.errors import PlanlensError
 
 Text = str | None
 Out = Annotated[Path, Option(help="The folder to write to. A stopped run resumes from it.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
 Files = Annotated[
-    list[Path] | None, Argument(metavar="[FILE]...", help="Transcripts. With none, the example episodes.")
+    list[Path] | None, Argument(metavar="[FILE]...", help="Files, folders or globs. With none, the example episodes.")
+]
+Format = Annotated[
+    Text, Option(help="In place of detection: a format's name, or FILE.py:FUNCTION for your own reader.")
 ]
 Plan = Annotated[
     str | None,
-    Option(help="tag:NAME, step:N, regex:PATTERN or first-thought. By default a tagged plan, else the first thought."),
+    Option(help="tag:NAME, step:N, regex:PATTERN, first-thought, plan-tool, numbered-list or with-revisions."),
 ]
 GuardAfter = Annotated[
     int | None, Option(min=0, help="Move the plan into a guard exchange after this many steps (the paper: 2).")
 ]
 
 
-def episodes_from(files: list[Path] | None) -> list[Episode]:
+def episodes_from(
+    files: list[Path] | None, format: str | None, read: Callable[..., Any] = iter_episodes
+) -> Iterable[Episode]:
     if files:
-        return read_episodes(files)
+        return read(files, imported(format) if format and ":" in format else format)
     print("No file given: using the example episodes, which a script generated.", file=sys.stderr)
     return example_episodes()
 
@@ -69,3 +77,19 @@ def with_groups(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]],
         return grouped
 
     return decorate
+
+
+def imported(name: str) -> Any:
+    """The function that `FILE.py:NAME` or `MODULE:NAME` names."""
+    place, _, attribute = name.strip().rpartition(":")
+    try:
+        names = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
+    except (FileNotFoundError, ModuleNotFoundError) as error:
+        raise PlanlensError(f"cannot load {name} ({error}): give it as FILE.py:FUNCTION") from None
+    if not callable(names.get(attribute)):
+        raise PlanlensError(f"{place} defines no function {attribute!r}: check the name")
+    return names[attribute]
+
+
+def all_episodes(files: list[Path] | None, format: str | None) -> list[Episode]:
+    return cast(list[Episode], episodes_from(files, format, read_episodes))

@@ -83,7 +83,9 @@ def _length_matched(episode: Episode, context: Context, propose: _Proposer) -> E
     the rendered prompt of the first step that holds the piece.
     """
     template, texts = context._pool.template, episode.texts(PLAN)
-    for piece, (index, start, _) in enumerate(episode.pieces(PLAN)):
+    for piece, index in enumerate(episode.pieces(PLAN)):
+        ranges = episode.messages[index].ranges(PLAN)[episode.pieces(PLAN)[:piece].count(index) :]
+        start = ranges[0][0] if ranges else 0
         stop = next((step for step in episode.steps if step > index), None)
         if stop is None or not texts[piece].strip():
             continue

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from planlens.conditions.context import Context
 from planlens.episodes.episode import PLAN, Episode, Message
-from planlens.episodes.plans import ACTION, find_thought
+from planlens.episodes.finders import ACTION, find_thought
 
 _ACTS = re.compile(rf"(?!^> *(?i:think))(?:{ACTION})", re.MULTILINE)
 _THINK_TAG = re.compile(r"</?think>")

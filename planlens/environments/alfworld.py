@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from planlens.environments.base import Environment, Observation
-from planlens.episodes.decode import json_records, read_text
+from planlens.episodes.decode import file_records
 from planlens.errors import PlanlensError, warn
 
 _TYPES = {
@@ -100,7 +100,7 @@ def alfworld_tasks(folder: str | os.PathLike[str] | None = None, *, split: str =
     root = splits[0] / split if splits else root
     by_type: dict[str, list[Environment]] = {}
     for path in sorted(root.rglob("game.tw-pddl")):
-        game = next((record for _, record in json_records(read_text(path), path)), None)
+        game = next((record for _, record in file_records(path)), None)
         if not isinstance(game, dict) or not {"grammar", "pddl_domain", "pddl_problem"} <= game.keys():
             raise PlanlensError(f"{path} is not an ALFWorld game: remove it, or run alfworld-download again")
         if game.get("solvable", True):

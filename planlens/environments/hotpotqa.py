@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from planlens.environments.base import Environment, Observation
-from planlens.episodes.decode import json_records, read_text
+from planlens.episodes.decode import file_records
 from planlens.errors import PlanlensError
 
 _COMMAND = re.compile(r"(search|lookup|finish)\s*\[(.*)\]\W*", re.IGNORECASE | re.DOTALL)
@@ -79,7 +79,7 @@ def hotpotqa_tasks(source: Any) -> list[Environment]:
         place, path = str(source), Path(source).expanduser()
         if not path.exists():
             raise PlanlensError(f"{path}: no such file. Download hotpot_dev_distractor_v1.json from hotpotqa.github.io")
-        found = [record for _, record in json_records(read_text(path), path)]
+        found = [record for _, record in file_records(path)]
         records = [record for some in found for record in (some if isinstance(some, list) else [some])]
     tasks: list[Environment] = []
     for index, record in enumerate(records):

@@ -1,15 +1,21 @@
-"""From a file's bytes to its JSON records, however the file was saved."""
+"""From a file's bytes to its records, one at a time, however the file was saved."""
 
 import codecs
+import contextlib
 import gzip
+import io
 import json
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from planlens.errors import PlanlensError, warn
+
+MAX_RECORD = 2**29  # characters in one JSON value, or in a file of plain text
+MAX_DEPTH = 100
+MAX_RATIO, RATIO_FROM = 500, 2**26  # how far compressed data may grow, once it is past that many bytes
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -18,50 +24,150 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")
+_BLOCK = 2**20
+
+
+class Growth:
+    """Refuses compressed data that grows as no log does."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._size = path, 0
+
+    def add(self, size: int, compressed: int) -> None:
+        self._size += size
+        if self._size > max(RATIO_FROM, MAX_RATIO * compressed):
+            raise PlanlensError(
+                f"{self._path} unpacks to over {MAX_RATIO} times its size, which no log does: if you trust it, "
+                "unpack it yourself"
+            )
 
 
 def read_text(path: Path) -> str:
+    with contextlib.closing(_blocks(path)) as blocks:
+        return _joined("", blocks, path)
+
+
+def file_records(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each top-level JSON value with its line: one document, JSON Lines, or documents in a row.
+
+    A file that is not JSON gives its text.
+    """
+    with contextlib.closing(_blocks(path)) as blocks:
+        text = ""
+        while not text.strip("\ufeff \t\n") and (block := next(blocks, None)) is not None:
+            text = _joined(text, iter([block]), path)
+        if text.lstrip("\ufeff \t\n")[:1] in ("{", "[", ""):
+            yield from _json_values(text, blocks, path)
+        else:
+            yield 1, _joined(text, blocks, path)
+
+
+def check_depth(value: Any, place: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
+            return
+    raise too_deep(place)
+
+
+def too_deep(place: str) -> PlanlensError:
+    return PlanlensError(f"{place}: the data is nested over {MAX_DEPTH} deep, which no log is: mend or remove it")
+
+
+def too_large(place: object) -> PlanlensError:
+    return PlanlensError(f"{place}: one record is over {MAX_RECORD:,} characters: save the episodes as JSON Lines")
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
+        with path.open("rb") as file:
+            yield file
     except FileNotFoundError:
         raise PlanlensError(f"{path}: no such file") from None
-    except IsADirectoryError:
-        raise PlanlensError(f"{path} is a folder: name the files in it, such as {path}/*.json") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise PlanlensError(f"{path} cannot be read: {error}") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    decoder = codecs.getincrementaldecoder(encoding)()
-    try:
-        # Not final: a crash can cut the last character in half, and the last record is then reported.
-        text = decoder.decode(data, final=False)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise PlanlensError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except (OSError, zlib.error) as error:
+        raise PlanlensError(f"{path} cannot be read ({error}): check that it is a whole file") from None
 
 
-def json_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each top-level JSON value with its line: one document, JSON Lines, or documents in a row."""
-    decoder, at, line, counted, records = json.JSONDecoder(), 0, 1, 0, 0
-    while (at := _BETWEEN_RECORDS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        try:
-            record, at = decoder.raw_decode(text, at)
-        except RecursionError:
-            raise PlanlensError(f"{path}, line {line}: the JSON is nested too deeply for a log") from None
-        except ValueError as error:
-            rest = text[at:].rstrip()
-            if records and "\n" not in rest and _is_cut_off(rest):
-                warn(f"{path}, line {line}: the last line is cut off and was left out")
+def _blocks(path: Path) -> Any:
+    """The file's text a block at a time, unpacked, and with plain line ends."""
+    with opened(path) as file:
+        stream: IO[bytes] = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file  # type: ignore[assignment]
+        growth, decoder, lines = Growth(path), None, 1
+        while True:
+            try:
+                data = stream.read1(_BLOCK)  # type: ignore[attr-defined]
+            except EOFError:
+                warn(f"{path} is cut off inside its compression, so only what comes before that is read")
+                data = b""
+            if stream is not file and file.seekable():
+                growth.add(len(data), file.tell())
+            decoder = decoder or io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding(data))(), True)
+            if not data:  # no final call: a crash can cut a character in half, and its record is then reported
                 return
-            start = f", in the record that starts on line {line}" if getattr(error, "lineno", line) > line else ""
-            raise PlanlensError(f"{path}: not valid JSON: {error}{start}. Mend or remove it") from None
-        records += 1
-        yield line, record
+            try:
+                text = decoder.decode(data)
+            except UnicodeDecodeError as error:
+                line = lines + error.object.count(b"\n", 0, error.start)
+                raise PlanlensError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8") from None
+            lines += text.count("\n")
+            yield text
+
+
+def _encoding(data: bytes) -> str:
+    unmarked = "utf-8-sig" if b"\0" not in data[:2] else "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return next((name for mark, name in _MARKS if data.startswith(mark)), unmarked)
+
+
+def _joined(text: str, blocks: Iterator[str], place: object, enough: float = float("inf")) -> str:
+    """`text` and further blocks, to the end or until `enough` characters have come and a line has ended."""
+    parts, size = [text], len(text)
+    for block in blocks:
+        parts.append(block)
+        if (size := size + len(block)) > MAX_RECORD + _BLOCK:
+            raise too_large(place)
+        if size >= enough and "\n" in block:
+            break
+    return "".join(parts)
+
+
+def _json_values(text: str, blocks: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
+    decoder, at, line, count, ended = json.JSONDecoder(), 0, 1, 0, False
+    while True:
+        start = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
+        line += text.count("\n", at, start)
+        try:
+            value, at = decoder.raw_decode(text, start)
+        except RecursionError:
+            raise too_deep(f"{path}, line {line}") from None
+        except ValueError as error:
+            rest = text[start:]
+            # An error on the last line read may only mean that the rest has not been read yet.
+            if not ended and "\n" not in text[getattr(error, "pos", start) :].rstrip():
+                text, at = _joined(rest, blocks, f"{path}, line {line}", min(2 * len(rest), MAX_RECORD)), 0
+                ended = len(text) == len(rest)
+                continue
+            if rest and count and ended and "\n" not in rest.rstrip() and _is_cut_off(rest.rstrip()):
+                warn(f"{path}, line {line}: the last line is cut off and was left out")
+            elif rest:
+                raise _damage(error, text, start, line, path) from None
+            return
+        if text.count("[", start, at) + text.count("{", start, at) > MAX_DEPTH:
+            check_depth(value, f"{path}, line {line}")
+        yield line, value
+        line, count = line + text.count("\n", start, at), count + 1
+
+
+def _damage(error: ValueError, text: str, start: int, line: int, path: Path) -> PlanlensError:
+    at = line + text.count("\n", start, getattr(error, "pos", start))
+    where = f", in the record that starts on line {line}" if at > line else ""
+    cure = (
+        "It looks like Python's repr: save it with json.dump"
+        if re.match(r"[\[{\s]+'", text[start : start + 99])
+        else "Mend or remove it"
+    )
+    return PlanlensError(f"{path}, line {at}: not valid JSON ({getattr(error, 'msg', error)}){where}. {cure}")
 
 
 def _is_cut_off(line: str) -> bool:

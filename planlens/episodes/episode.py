@@ -8,15 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from planlens.episodes.calls import prose_of, tool_call, with_prose
 from planlens.errors import PlanlensError
 
-PLAN, GUARD, SETUP = "plan", "guard", "setup"
+PLAN, GUARD, SETUP, REVISION = "plan", "guard", "setup", "revision"
 
 _SPELLINGS = {
     "system": ("system", "developer"),
-    "user": ("user", "human"),
+    "user": ("user", "human", "environment"),
     "assistant": ("assistant", "gpt", "chatgpt", "ai", "model", "bot", "agent", "function_call"),
-    "tool": ("tool", "function", "observation", "ipython"),
+    "tool": ("tool", "function", "observation", "ipython", "tool_result", "tool_response", "function_response"),
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _TASK_LINE = re.compile(r"(?:Your task is to|^Question|^Task):[ \t]*(\S.*)", re.MULTILINE)
@@ -35,7 +36,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Message:
-    """One turn. `tool_calls` are in OpenAI's form; `reasoning` is text kept apart from the content."""
+    """One turn. `tool_calls` are in OpenAI's form, and may have `tags`; `reasoning` is kept apart from the content."""
 
     role: str
     content: str = ""
@@ -70,7 +71,7 @@ class Message:
         object.__setattr__(self, "role", role)
         object.__setattr__(self, "tags", tuple(dict.fromkeys(tags)))
         object.__setattr__(self, "spans", tuple(spans))
-        object.__setattr__(self, "tool_calls", tuple(_tool_call(call) for call in self.tool_calls))
+        object.__setattr__(self, "tool_calls", tuple(tool_call(call) for call in self.tool_calls))
 
     @classmethod
     def from_dict(cls, raw: Any) -> Message:
@@ -79,7 +80,7 @@ class Message:
             return raw
         if not isinstance(raw, Mapping) or "role" not in raw:
             raise PlanlensError(f'a message needs "role" and "content", but this is {str(raw)[:60]}')
-        if "content" not in raw and not raw.get("tool_calls"):
+        if "content" not in raw and not (raw.get("tool_calls") or raw.get("function_call")):
             raise PlanlensError(f'a message needs "content", but its keys are {", ".join(map(str, raw))}')
         old_style_call = [raw["function_call"]] if raw.get("function_call") else []
         return cls(
@@ -89,8 +90,8 @@ class Message:
             spans=raw.get("spans") or (),
             reasoning=_text(raw.get("reasoning") or raw.get("reasoning_content")),
             tool_calls=raw.get("tool_calls") or tuple(old_style_call),
-            tool_call_id=raw.get("tool_call_id"),
-            name=raw.get("name"),
+            tool_call_id=None if raw.get("tool_call_id") in (None, "") else str(raw["tool_call_id"]),
+            name=str(raw["name"]) if raw.get("name") else None,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -107,7 +108,24 @@ class Message:
     def ranges(self, tag: str) -> list[tuple[int, int]]:
         """The characters that carry `tag`: its spans, or else the whole content of a message so tagged."""
         spans = [(span.start, span.end) for span in self.spans if span.tag == tag]
-        return spans or [(0, len(self.content))] * (tag in self.tags)
+        return spans or [(0, len(self.content))] * (tag in self.tags and not self.calls(tag))
+
+    def calls(self, tag: str) -> list[int]:
+        """The indices of the tool calls that carry `tag`."""
+        return [index for index, call in enumerate(self.tool_calls) if tag in call.get("tags", ())]
+
+    def texts(self, tag: str) -> list[str]:
+        """Each stretch of text that carries `tag`, and then the prose of each call that does."""
+        prose = ["\n".join(prose_of(self.tool_calls[index])) for index in self.calls(tag)]
+        return [self.content[start:end] for start, end in self.ranges(tag)] + prose
+
+    def with_texts(self, tag: str, texts: Sequence[str]) -> Message:
+        message, ranges, calls = self, self.ranges(tag), list(self.tool_calls)
+        for (start, end), text in reversed(list(zip(ranges, texts, strict=False))):
+            message = message.splice(start, end, text)
+        for index, text in zip(self.calls(tag), texts[len(ranges) :], strict=True):
+            calls[index] = with_prose(calls[index], text)
+        return replace(message, tool_calls=tuple(calls))
 
     def splice(self, start: int, end: int, text: str) -> Message:
         """Replace characters `start` to `end` by `text`. Spans follow their text; emptied ones go."""
@@ -191,7 +209,7 @@ class Episode:
         pieces = self.pieces(PLAN)
         if not pieces:
             return None
-        steps, at = self.steps, pieces[0][0]
+        steps, at = self.steps, pieces[0]
         before = sum(index < at for index in steps)
         skip_zero = at not in steps
         return [step - before + (skip_zero and step >= before) for step in range(len(steps))]
@@ -213,12 +231,18 @@ class Episode:
         lines = _TASK_LINE.findall(text)
         return (lines[-1] if lines else text).strip()
 
-    def pieces(self, tag: str) -> list[tuple[int, int, int]]:
-        """Every stretch that carries `tag`, as (message index, start, end)."""
-        return [(i, start, end) for i, m in enumerate(self.messages) for start, end in m.ranges(tag)]
+    @property
+    def omitted(self) -> dict[str, int]:
+        """What the log held that cannot be replayed, such as `{"image": 2}`."""
+        counts = self.meta.get("omitted")
+        return {str(k): n for k, n in counts.items() if isinstance(n, int)} if isinstance(counts, Mapping) else {}
+
+    def pieces(self, tag: str) -> list[int]:
+        """For each of `texts(tag)`, the index of its message."""
+        return [index for index, message in enumerate(self.messages) for _ in message.texts(tag)]
 
     def texts(self, tag: str) -> list[str]:
-        return [self.messages[i].content[start:end] for i, start, end in self.pieces(tag)]
+        return [text for message in self.messages for text in message.texts(tag)]
 
     def with_messages(self, messages: Iterable[Message]) -> Episode:
         return replace(self, messages=tuple(messages))
@@ -229,28 +253,44 @@ class Episode:
         if len(texts) != len(pieces):
             raise PlanlensError(f"the plan of {self.id!r} has {len(pieces)} pieces: give a text for each")
         messages = list(self.messages)
-        for (index, start, end), new in reversed(list(zip(pieces, texts, strict=True))):
-            messages[index] = messages[index].splice(start, end, new)
+        for index in {*pieces}:
+            messages[index] = messages[index].with_texts(
+                PLAN, [t for i, t in zip(pieces, texts, strict=True) if i == index]
+            )
         return self.with_messages(messages)
 
     def without_plan(self) -> Episode:
-        """The same steps with no plan: a guard exchange goes whole, and a span with its label."""
-        steps, kept = set(self.steps), []
-        removed_calls: set[str] = set()
+        """The same steps with no plan: a guard exchange goes whole, a span with its label, a call with its result."""
+        steps, kept, gone = set(self.steps), [], set[int]()
         for index, message in enumerate(self.messages):
-            if message.role == "tool" and message.tool_call_id in removed_calls:
-                continue
-            if message.role == "assistant":
-                removed_calls.clear()
-            if {PLAN, GUARD} & {*message.tags} and index not in steps:
-                removed_calls.update(call["id"] for call in message.tool_calls)
+            whole = bool({PLAN, GUARD} & {*message.tags}) and index not in steps
+            calls = range(len(message.tool_calls)) if whole else message.calls(PLAN)
+            gone.update(self.results(index, calls))
+            if whole or index in gone:
                 continue
             ranges = message.ranges(PLAN)
             for _ in ranges:
                 message = message.cut(*message.ranges(PLAN)[-1])
+            if calls:
+                message = replace(
+                    message, tool_calls=tuple(c for i, c in enumerate(message.tool_calls) if i not in calls)
+                )
             if message.content or not ranges or index in steps:
                 kept.append(message)
         return self.with_messages(kept)
+
+    def results(self, index: int, calls: Sequence[int]) -> list[int]:
+        """The indices of the results of some of a message's calls: by id, or where ids repeat by order."""
+        ids, found = [call["id"] for call in self.messages[index].tool_calls], []
+        for later in range(index + 1, len(self.messages) if calls else 0):
+            if self.messages[later].role == "assistant":
+                break
+            found += [later] * (self.messages[later].role == "tool")
+        if len(calls) == len(ids):
+            return found
+        if len({*ids}) == len(ids) and all(self.messages[later].tool_call_id in ids for later in found):
+            return [later for later in found if ids.index(self.messages[later].tool_call_id) in calls]
+        return [later for place, later in enumerate(found) if place in calls]
 
     def to_dict(self) -> dict[str, Any]:
         optional = {"meta": dict(self.meta), "tools": list(self.tools), "plan_source": self.plan_source}
@@ -282,18 +322,3 @@ def _span(raw: Any, length: int) -> Span:
             "of its content: correct it (in a condition, change the plan with episode.with_plan)"
         )
     return span
-
-
-def _tool_call(raw: Any) -> dict[str, Any]:
-    function = raw.get("function", raw) if isinstance(raw, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise PlanlensError(f'a tool call needs a function with a "name", but this is {str(raw)[:60]}')
-    arguments = function.get("arguments", {})
-    if isinstance(arguments, str):
-        try:
-            parsed = json.loads(arguments)
-        except ValueError:
-            parsed = None  # a malformed call is still what the agent wrote
-        arguments = parsed if isinstance(parsed, dict) else arguments
-    call = {"name": function["name"], "arguments": arguments}
-    return {"id": str(raw.get("id") or ""), "type": "function", "function": call}

@@ -1,22 +1,24 @@
-"""Episodes from files and from Python values, and back to a file."""
+"""Reading episodes from any source, and writing them in our format."""
 
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from planlens.episodes.decode import json_records, read_text
 from planlens.episodes.episode import Episode
 from planlens.episodes.plans import mark_plan
-from planlens.episodes.readers import READERS
-from planlens.episodes.readers.chat import FORMAT_VERSION, is_message
+from planlens.episodes.readers import FORMATS, episodes_in
+from planlens.episodes.readers.chat import FORMAT_VERSION
+from planlens.episodes.sources import plain, records_of
 from planlens.errors import PlanlensError, warn
 from planlens.files import write_atomically
 
-_FORMATS = 'planlens reads records with "messages" (our format) or "conversations" (ShareGPT), and ReAct text'
+Format = str | Callable[[Any], Any] | None
+_NAMED = 5  # warnings about single episodes, before the rest are counted
 
 
 class Episodes(list[Episode]):
@@ -25,98 +27,81 @@ class Episodes(list[Episode]):
     unreadable: tuple[tuple[str, str], ...] = ()
 
 
-def read_episodes(source: Any) -> list[Episode]:
-    """Episodes from a file, a list of chat messages, or a list of files, episodes or such lists.
+def read_episodes(source: Any, format: Format = None) -> list[Episode]:
+    """Episodes from a file, a folder, a glob, records in memory, a DataFrame, a dataset, or a list of these.
 
-    The format is detected from the content. An untagged plan is looked for (see `mark_plan`).
-    A malformed episode among good ones is left out with a warning.
+    The format is detected from the content. `format` names one, or is your own reader: a function from one record
+    (a JSON value, or the text of another file) to anything that this function reads, or to None to skip it.
+    An untagged plan is looked for (see `mark_plan`). A malformed episode among good ones is left out with a warning.
     """
-    found: list[Episode] = []
     unreadable = list(getattr(source, "unreadable", ()))
-    already_reported = len(unreadable)
-    for place, default_id, record in _records(source):
-        try:
-            found += _episodes(record, default_id)
-        except PlanlensError as error:
-            named = isinstance(record, Mapping) and record.get("id") not in (None, "")
-            unreadable.append((str(record["id"]) if named else default_id, f"{place}: {error}"))
-    if not found:
-        raise PlanlensError(unreadable[0][1] if unreadable else f"there are no episodes here: {_FORMATS}")
-    for name, reason in unreadable[already_reported:]:
-        warn(f"episode {name!r} was left out: {reason}")
-    episodes = Episodes(_with_unique_ids(found))
+    episodes = Episodes(_episodes(source, format, unreadable))
     episodes.unreadable = tuple(unreadable)
     return episodes
 
 
-def write_episodes(episodes: Any, path: str | os.PathLike[str]) -> None:
-    """Write episodes in our JSON Lines format."""
-    records = ({"planlens_format": FORMAT_VERSION} | episode.to_dict() for episode in read_episodes(episodes))
-    lines = (json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
-    write_atomically(Path(path), "".join(lines).encode())
+def iter_episodes(source: Any, format: Format = None) -> Iterator[Episode]:
+    """As `read_episodes`, one at a time: a JSON Lines file of any size takes the memory of one line."""
+    return _episodes(source, format, [])
 
 
-def _is_one_conversation(value: Any) -> bool:
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    return is_message(first) or (isinstance(first, Mapping) and "from" in first)
-
-
-def _records(source: Any) -> Iterator[tuple[str, str, Any]]:
-    """Each would-be episode, as (where it is, the id to give it if it has none, the record)."""
-    alone = isinstance(source, str | os.PathLike | Mapping | Episode) or _is_one_conversation(source)
-    if not alone and not isinstance(source, Iterable):
-        raise PlanlensError(f"cannot read episodes from a {type(source).__name__}: give a file or a list")
-    for index, item in enumerate([source] if alone else source):
-        if isinstance(item, str | os.PathLike):
-            yield from _file_records(Path(item))
-        else:
-            yield f"item {index}", str(index), item
-
-
-def _file_records(path: Path) -> Iterator[tuple[str, str, Any]]:
-    text = read_text(path)
-    if text.strip() and text.lstrip()[0] not in "{[":
-        yield str(path), path.stem, text
-        return
-    records = list(json_records(text, path))
-    if _is_one_conversation([record for _, record in records]):
-        records = [(1, [record for _, record in records])]
+def write_episodes(episodes: Any, path: str | os.PathLike[str]) -> int:
+    """Write anything that `read_episodes` reads in our JSON Lines format, and give the number of episodes."""
     count = 0
-    for line, record in records:
-        several = isinstance(record, list) and not _is_one_conversation(record)
-        for index, item in enumerate(record if several else [record]):
-            yield f"{path}, {f'record {index}' if several else f'line {line}'}", f"{path.stem}-{count}", item
-            count += 1
-    if not count:
-        raise PlanlensError(f"{path} holds no episodes: {_FORMATS}")
+
+    def lines() -> Iterator[bytes]:
+        nonlocal count
+        for episode in iter_episodes(episodes):
+            record, count = {"planlens_format": FORMAT_VERSION} | episode.to_dict(), count + 1
+            yield json.dumps(record, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
+
+    write_atomically(Path(path).expanduser(), lines())
+    return count
 
 
-def _episodes(record: Any, default_id: str) -> list[Episode]:
-    if isinstance(record, Episode):
-        return [record]  # as it is: one whose plan was taken out must not be given another
-    episodes = next(filter(None, (reader(record, default_id) for reader in READERS)), None)
-    if episodes is None:
-        seen = f"keys {', '.join(map(str, list(record)[:8]))}" if isinstance(record, Mapping) else repr(record)[:40]
-        raise PlanlensError(f"unknown format ({seen}): {_FORMATS}")
-    for index, episode in enumerate(episodes):
-        with contextlib.suppress(PlanlensError):  # an episode needs no plan until it is replayed
-            episodes[index] = mark_plan(episode)
-    return episodes
-
-
-def _with_unique_ids(episodes: list[Episode]) -> list[Episode]:
-    taken = {episode.id for episode in episodes}
-    copies: dict[str, int] = {}
-    result, renamed = [], []
-    for episode in episodes:
-        name = episode.id
-        copies[name] = copies.get(name, 0) + 1
-        if copies[name] > 1:
-            while f"{name}#{copies[name]}" in taken:
-                copies[name] += 1
-            episode = replace(episode, id=f"{name}#{copies[name]}")
-            renamed.append(episode.id)
-        result.append(episode)
+def _episodes(source: Any, format: Format, unreadable: list[tuple[str, str]]) -> Iterator[Episode]:
+    if not (format is None or callable(format) or format in FORMATS):
+        raise PlanlensError(f"unknown format {format!r}: use {', '.join(FORMATS)}, or a function")
+    known, copies, renamed, omitted = len(unreadable), Counter[str](), [], Counter[str]()
+    for place, name, value in records_of(source):
+        for found in [value] if isinstance(value, Episode | PlanlensError) else _read(value, name, format):
+            if isinstance(found, PlanlensError):
+                own = value.get("id") if isinstance(value, Mapping) else None
+                unreadable.append((name if own in (None, "") else str(own), f"{place}: {found}".removeprefix(": ")))
+                continue
+            if found is not value:  # an Episode stays as it is: one whose plan was taken out must not get another
+                omitted.update(found.omitted)
+                with contextlib.suppress(PlanlensError):  # an episode needs no plan until it is replayed
+                    found = mark_plan(found)
+            own = unique = found.id
+            while copies[unique]:
+                copies[own] += 1
+                unique = f"{own}#{copies[own]}"
+            copies[unique] += 1
+            renamed += [unique] * (unique != own)
+            yield found if unique == own else replace(found, id=unique)
+    if not copies:
+        raise PlanlensError(
+            unreadable[0][1] if unreadable else "there are no episodes here: give a file, or a list of some"
+        )
+    for name, reason in unreadable[known : known + _NAMED]:
+        warn(f"episode {name!r} was left out: {reason}")
+    if len(unreadable) > known + _NAMED:
+        warn(f"{len(unreadable) - known - _NAMED} more were left out")
     if renamed:
         warn(f"{len(renamed)} episodes repeat an earlier id and were renamed, such as {renamed[0]!r}")
-    return result
+    if omitted:
+        warn(f"these parts cannot be replayed: {', '.join(f'{count} {kind}' for kind, count in omitted.items())}")
+
+
+def _read(value: Any, name: str, format: Format) -> list[Episode | PlanlensError]:
+    if not callable(format):
+        return episodes_in(value, name, format)
+    try:
+        made = format(value)
+    except PlanlensError as error:
+        return [error]
+    except Exception as error:
+        error.add_note(f"in your reader, on the record {name!r}")
+        raise
+    return [] if made is None else episodes_in(plain(made, name), name, None)

@@ -3,7 +3,10 @@
 import re
 from dataclasses import replace
 
-from planlens.episodes.episode import GUARD, PLAN, SETUP, Episode, Message, Span
+from planlens.episodes import finders
+from planlens.episodes.calls import prose_of
+from planlens.episodes.episode import GUARD, PLAN, REVISION, SETUP, Episode, Message, Span
+from planlens.episodes.finders import find_thought
 from planlens.errors import PlanlensError
 
 PlanChoice = str | int | re.Pattern[str] | None
@@ -12,31 +15,24 @@ GUARD_REQUEST = "Before you go on, write out your whole plan for this task, with
 GUARD_RESUME = "Continue."
 _MOVED = "moved to a guard"
 
-# Where a turn's action begins, and so where its thought ends.
-ACTION = (
-    r"(?:^[ \t>*]*(?i:action|code|(?:final )?answer)|(?<=\s)(?:ACTION|Action))(?: \d+)?\**:"
-    r"|^> |```|<(?:tool_call|answer|code|action|execute\w*)>|<function="
-)
-_THOUGHTS = [
-    re.compile(r"<(?:think|thinking|plan)>\s*(\S.*?)\s*</(?:think|thinking|plan)>", re.DOTALL),
-    re.compile(
-        rf"^[ \t>*]*(?i:thought|think|plan)(?: \d+)?\**:\**\s*+(?!{ACTION})(\S.*?)\s*(?={ACTION}|\Z)",
-        re.DOTALL | re.MULTILINE,
-    ),
-]
-_EMPTY_THOUGHT = re.compile(r"<think>\s*</think>")
-_ACKNOWLEDGEMENT = re.compile(r"ok(ay)?\.?", re.IGNORECASE)
+_KINDS = ("first-thought", "plan-tool", "numbered-list", "with-revisions")
+_GUARDED = "guard exchange"
+_KEPT_APART = (_MOVED, _GUARDED, "planning step")  # sources whose plan is no step, whatever else is chosen
 
 
 def mark_plan(episode: Episode, plan: PlanChoice = None) -> Episode:
     """The episode with the chosen text tagged as its plan.
 
-    `plan` is `"tag:NAME"`, `"step:N"` (or a number), `"regex:PATTERN"` (or a compiled pattern) or
-    `"first-thought"`. By default a tagged plan is kept, and otherwise the first thought is taken.
+    `plan` is `"tag:NAME"`, `"step:N"` (or a number), `"regex:PATTERN"` (or a compiled pattern), `"first-thought"`,
+    `"plan-tool"` or `"numbered-list"`. By default a tagged plan is kept; else a guard exchange is looked for, then a
+    call of a plan tool, then the first thought or numbered list. Later revisions stay out of it, unless
+    `"with-revisions"`.
     """
     choice = parse_choice(plan)
     if choice is None:
-        found = episode if episode.pieces(PLAN) else _first_thought(episode)
+        found = episode if episode.pieces(PLAN) else _guard(episode) or _plan_tool(episode) or _first_written(episode)
+    elif choice[0] == "with-revisions":
+        found = _with_revisions(mark_plan(episode))
     elif choice == ("tag", PLAN):
         found = episode if episode.pieces(PLAN) and not _is_guessed(episode) else None
     else:
@@ -48,10 +44,12 @@ def mark_plan(episode: Episode, plan: PlanChoice = None) -> Episode:
             found = _by_step(episode, int(value))
         elif kind == "regex":
             found = _by_pattern(episode, plan if isinstance(plan, re.Pattern) else re.compile(value))
+        elif kind == "plan-tool":
+            found = _plan_tool(episode)
         else:
-            found = _first_thought(episode)
+            found = _first_thought(episode) if kind == "first-thought" else _first_written(episode, thoughts=False)
     if found is None:
-        sought = ":".join(filter(None, choice)) if choice else 'a "plan" tag or span, then a first thought'
+        sought = ":".join(filter(None, choice)) if choice else "a tag, a guard, a plan tool, a thought or a list"
         raise PlanlensError(
             f"no plan found (looked for {sought}): tag it, or name it with --plan or plan= "
             "as tag:NAME, step:N or regex:PATTERN"
@@ -66,8 +64,8 @@ def parse_choice(plan: PlanChoice) -> tuple[str, str] | None:
     if isinstance(plan, re.Pattern):
         return "regex", plan.pattern
     kind, _, value = (f"step:{plan}" if isinstance(plan, int) else str(plan)).partition(":")
-    if re.fullmatch(r"first[-_ ]thought", kind):
-        return "first-thought", ""
+    if re.sub("[_ ]", "-", kind) in _KINDS:
+        return re.sub("[_ ]", "-", kind), ""
     if kind == "regex" and value:
         try:
             re.compile(value)
@@ -76,7 +74,7 @@ def parse_choice(plan: PlanChoice) -> tuple[str, str] | None:
         return kind, value
     if (kind == "tag" and value) or (kind == "step" and value.isdecimal()):
         return kind, value
-    raise PlanlensError(f"cannot name a plan by {plan!r}: use tag:NAME, step:N, regex:PATTERN or first-thought")
+    raise PlanlensError(f"cannot name a plan by {plan!r}: use tag:NAME, step:N, regex:PATTERN, {', '.join(_KINDS)}")
 
 
 def move_plan_to_guard(episode: Episode, after: int = 2, request: str = GUARD_REQUEST) -> Episode:
@@ -90,7 +88,7 @@ def move_plan_to_guard(episode: Episode, after: int = 2, request: str = GUARD_RE
         raise PlanlensError(
             f"it has {len(bare.steps)} steps, so none would follow a guard after {after}: choose an earlier guard"
         )
-    written_after = sum(index < episode.pieces(PLAN)[-1][0] for index in episode.steps)
+    written_after = sum(index < episode.pieces(PLAN)[-1] for index in episode.steps)
     if written_after > after:
         raise PlanlensError(
             f"its plan was written after {written_after} steps, and a guard after {after} would show the "
@@ -110,16 +108,9 @@ def describe_plan(episode: Episode) -> str:
     return episode.plan_source or ("tagged" if episode.pieces(PLAN) else "none found")
 
 
-def find_thought(text: str) -> tuple[int, int] | None:
-    """Where a turn's first thought lies, without its label or tags."""
-    empty = _EMPTY_THOUGHT.search(text)
-    matches = [m for pattern in _THOUGHTS if (m := pattern.search(text, empty.end() if empty else 0))]
-    return min(matches, key=lambda match: match.start()).span(1) if matches else None
-
-
 def _is_guessed(episode: Episode) -> bool:
     """Whether planlens tagged the plan where it stood, rather than the user or a move to a guard."""
-    return episode.plan_source is not None and _MOVED not in episode.plan_source
+    return episode.plan_source is not None and not any(source in episode.plan_source for source in _KEPT_APART)
 
 
 def _unmark(episode: Episode) -> Episode:
@@ -131,7 +122,10 @@ def _unmark(episode: Episode) -> Episode:
         if not guessed and {PLAN, GUARD} & {*message.tags}:
             tags.append(SETUP)
         spans = tuple(span for span in message.spans if span.tag != PLAN)
-        messages.append(replace(message, tags=tuple(tags), spans=spans))
+        calls = tuple(
+            {**call, "tags": [tag for tag in call.get("tags", ()) if tag != PLAN]} for call in message.tool_calls
+        )
+        messages.append(replace(message, tags=tuple(tags), spans=spans, tool_calls=calls))
     return episode.with_messages(messages)
 
 
@@ -144,7 +138,7 @@ def _mark(episode: Episode, index: int, message: Message, span: tuple[int, int],
         inner = () if span == (0, len(message.content)) else (Span(PLAN, *span),)  # the text without its label
         messages[index] = replace(message, tags=(*message.tags, PLAN), spans=(*message.spans, *inner))
         for answer in messages[index + 1 : index + 2]:
-            if answer.role == "user" and _ACKNOWLEDGEMENT.fullmatch(answer.content.strip()):
+            if answer.role == "user" and finders.GO_ON.fullmatch(answer.content.strip()):
                 messages[index + 1] = replace(answer, tags=(*answer.tags, GUARD))
     return replace(episode, messages=tuple(messages), plan_source=source)
 
@@ -158,6 +152,79 @@ def _thought_of_step(episode: Episode, step: int, index: int, source: str) -> Ep
 def _first_thought(episode: Episode) -> Episode | None:
     found = (_thought_of_step(episode, *step, "first thought") for step in enumerate(episode.steps))
     return next(filter(None, found), None)
+
+
+def _first_written(episode: Episode, thoughts: bool = True) -> Episode | None:
+    """The earliest step with a thought, a list or a `"plan"` field. Beside a thought, the plainer plan is taken."""
+    steps = episode.steps
+    for step, index in enumerate(steps):
+        message = episode.messages[index]
+        thought = find_thought(message.content) if thoughts else None
+        for source, find in [("numbered list", finders.find_list), ("JSON field", finders.find_field)][: 1 + thoughts]:
+            span = find(message.content) if step < min(3, len(steps) - 1) else None  # a later list is an answer
+            if span and not (thought and thought[0] < span[1] and span[0] < thought[1]):
+                return _mark(episode, index, message, span, f"{source} (step {step})")
+        if thoughts and (found := _thought_of_step(episode, step, index, "first thought")):
+            return found
+    if thoughts and len(steps) > 1 and (span := finders.find_remark(episode.messages[steps[0]])):
+        return _mark(episode, steps[0], episode.messages[steps[0]], span, "the remark before the first action")
+    return None
+
+
+def _guard(episode: Episode) -> Episode | None:
+    messages = list(episode.messages)
+    opening = next((i for i, message in enumerate(messages) if message.role == "user"), 0)  # the task, which must stay
+    for index in episode.steps[:-1]:
+        if index - 1 > opening and finders.is_guard(messages[index - 1], messages[index]):
+            resumes = messages[index + 1].role == "user" and finders.GO_ON.fullmatch(
+                messages[index + 1].content.strip()
+            )
+            for at, tag in [(index - 1, GUARD), (index, PLAN), (index + 1, GUARD)][: 2 + bool(resumes)]:
+                messages[at] = replace(messages[at], tags=(*messages[at].tags, tag))
+            return replace(episode, messages=tuple(messages), plan_source=_GUARDED)
+    return None
+
+
+def _plan_tool(episode: Episode) -> Episode | None:
+    """The first call that sets out a plan. The later ones are revisions."""
+    messages, source = list(episode.messages), None
+    for index in episode.steps:
+        calls = list(messages[index].tool_calls)
+        for place, call in enumerate(calls):
+            name = call["function"]["name"]
+            if re.split(r"__|[.:]", name)[-1].lower() in finders.PLAN_TOOLS and "".join(prose_of(call)).strip():
+                calls[place] = {**call, "tags": [REVISION if source else PLAN]}
+                alone = (PLAN,) * (source is None and len(calls) == 1)
+                messages[index] = replace(messages[index], tool_calls=tuple(calls), tags=messages[index].tags + alone)
+                source = source or f"plan tool {name}"
+    return replace(episode, messages=tuple(messages), plan_source=source) if source else None
+
+
+def _with_revisions(episode: Episode) -> Episode:
+    if not episode.pieces(REVISION):
+        return episode
+    messages: list[Message] = []
+    for message in episode.messages:
+        follows = bool(messages) and messages[-1].role == "assistant" and PLAN in messages[-1].tags
+        calls = [
+            {**call, "tags": [PLAN]} if i in message.calls(REVISION) else call
+            for i, call in enumerate(message.tool_calls)
+        ]
+        alone = REVISION in message.tags or (len(calls) == 1 and message.calls(REVISION))
+        tags = (
+            (PLAN,)
+            if alone
+            else (GUARD,)
+            if follows and message.role == "user" and message.content == _resume(episode)
+            else message.tags
+        )
+        messages.append(replace(message, tool_calls=tuple(calls), tags=tags))
+    return replace(episode, messages=tuple(messages), plan_source=f"{describe_plan(episode)}, with its revisions")
+
+
+def _resume(episode: Episode) -> str | None:
+    """The words with which the agent is told to go on after its plan."""
+    return next((message.content for message in reversed(episode.messages) if GUARD in message.tags), None)
 
 
 def _by_step(episode: Episode, step: int) -> Episode | None:
@@ -193,4 +260,10 @@ def _by_tag(episode: Episode, tag: str) -> Episode | None:
         else replace(m, spans=(*m.spans, *(Span(PLAN, *piece) for piece in m.ranges(tag))))
         for m in episode.messages
     ]
+    for index, m in enumerate(messages):
+        calls = [
+            {**call, "tags": [*call["tags"], PLAN]} if i in m.calls(tag) else call
+            for i, call in enumerate(m.tool_calls)
+        ]
+        messages[index] = replace(m, tool_calls=tuple(calls))
     return replace(episode, messages=tuple(messages), plan_source=f"tag {tag}")

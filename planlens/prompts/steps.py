@@ -3,19 +3,20 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from planlens.episodes.calls import map_prose, prose_of
 from planlens.episodes.episode import PLAN, Episode, Message
 from planlens.errors import PlanlensError
 from planlens.prompts.template import Style, Template, as_text, shows
 from planlens.prompts.tree import Prompt
 
 OPEN_THOUGHT = "<think>\n"  # how some templates end a prompt
-_OPEN, _CLOSE = "\U000f0003", "\U000f0004"  # private-use characters that follow a span through a template
+_BRACKETS = [chr(code) for code in range(0xFDD3, 0xFDF0)]  # noncharacters, which follow a span through a template
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +53,13 @@ def reply_of(template: Template, message: Message, prompt: str) -> Reply:
         message = message.splice(0, opening.end(), "")
     text = as_text(message)
     gap = template.reply_gap if text else ""
-    ids = template.encode_continuation(prompt, gap + text)
+    ids = template.encode_continuation(prompt, gap + template.escape(text))
     action, end = 0, len(ids)
     if ranges := message.ranges("action"):
         # A token that straddles the span's start belongs to the action.
-        before = template.encode_continuation(prompt, (gap + text[: ranges[0][0]]).rstrip(" "))
+        before = template.encode_continuation(prompt, (gap + template.escape(text[: ranges[0][0]])).rstrip(" "))
         action = next((i for i, token in enumerate(before[: len(ids)]) if token != ids[i]), len(before))
-        end = min(end, len(template.encode_continuation(prompt, gap + text[: ranges[-1][1]])))
+        end = min(end, len(template.encode_continuation(prompt, gap + template.escape(text[: ranges[-1][1]]))))
     return Reply(ids, action, end)
 
 
@@ -122,6 +123,7 @@ def drops_unevenly(a: Episode, a_texts: Sequence[str], b: Episode, b_texts: Sequ
 def shows_plan(episode: Episode, texts: Sequence[str]) -> bool:
     """Whether any of the plan reaches any step's prompt."""
     pieces = [piece.rpartition("</think>")[2].strip() or piece for piece in episode.texts(PLAN)]
+    pieces += [prose for m in episode.messages for i in m.calls(PLAN) for prose in prose_of(m.tool_calls[i]) if prose]
     return any(shows(text, piece) for text in texts for piece in pieces)
 
 
@@ -138,7 +140,8 @@ def span_finder(
     @functools.cache
     def find(tag: str) -> np.ndarray:
         text = template.render(messages, tools, style)
-        parts = re.split(f"[{_OPEN}{_CLOSE}]", template.render([_bracket(m, tag) for m in messages], tools, style))
+        mark = next((mark for mark in _BRACKETS if mark not in text), _BRACKETS[0])
+        parts = template.render([_bracket(message, tag, mark) for message in messages], tools, style).split(mark)
         if "".join(parts) != text or len(parts) % 2 == 0:
             raise PlanlensError(f"the chat template rewrites the {tag!r} span, so it cannot be found in the prompt")
         bounds = np.cumsum([len(part) for part in parts])[:-1].reshape(-1, 2)
@@ -148,10 +151,14 @@ def span_finder(
     return find
 
 
-def _bracket(message: Message, tag: str) -> Message:
+def _bracket(message: Message, tag: str, mark: str) -> Message:
     for start, end in reversed(message.ranges(tag)):
         inner = message.content[start:end]
         if inner.strip():  # brackets inside the white space, which templates trim
             start, end = start + len(inner) - len(inner.lstrip()), start + len(inner.rstrip())
-            message = message.splice(end, end, _CLOSE).splice(start, start, _OPEN)
-    return message
+            message = message.splice(end, end, mark).splice(start, start, mark)
+    calls = [
+        map_prose(call, lambda text: mark + text + mark) if i in message.calls(tag) else call
+        for i, call in enumerate(message.tool_calls)
+    ]
+    return replace(message, tool_calls=tuple(calls)) if message.calls(tag) else message

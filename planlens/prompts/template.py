@@ -1,5 +1,6 @@
 """Messages to text through a model's chat template, repaired by one rule where it would refuse them."""
 
+import contextlib
 import functools
 import json
 import re
@@ -11,6 +12,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from planlens.episodes.calls import map_strings
 from planlens.episodes.episode import Episode, Message
 from planlens.errors import PlanlensError
 from planlens.hashing import digest
@@ -24,7 +26,10 @@ PLAIN_TEMPLATE = (
 FIXED_DATE = datetime(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Stand-ins for the think tags, which a template cannot recognise and so cannot act on.
-_HIDDEN_TAGS = {"<think>": "\U000f0001", "</think>": "\U000f0002"}
+# These are Unicode's noncharacters, which are set aside for a program's own use.
+_HIDDEN_TAGS = {"<think>": "\ufdd0", "</think>": "\ufdd1"}
+# Put inside a transcript's text that spells a special token, so that it stays text. It gives no token itself.
+_BREAK = "\ufdd2"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Style:
 
     keep_reasoning: bool = False
     tools_as_text: bool = False
+    short_ids: bool = False  # Mistral's templates want calls' ids of nine letters and digits
 
 
 class Template:
@@ -45,6 +51,10 @@ class Template:
         opening = self._apply([{"role": "user", "content": "first"}])
         if "first" not in opening:
             raise PlanlensError("the chat template does not print a user's message: give another template")
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special or token.content in opening} - {*_HIDDEN_TAGS}
+        longest_first = sorted((token for token in special if len(token.strip()) > 1), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._takes_system = self._shows("system", "user")
         self._takes_late_system = self._shows("system", "user", "assistant", "system", "user")
         self._takes_repeats = self._shows("user", "user", "assistant", "assistant", "user")
@@ -71,23 +81,34 @@ class Template:
         calls = [call["function"] for message in episode.messages for call in message.tool_calls]
         if not (calls or episode.tools or any(m.role == "tool" for m in episode.messages)):
             return native
-        try:
-            text = self.render([*episode.messages, Message("user", "next")], episode.tools, native)
-        except PlanlensError:
-            return replace(native, tools_as_text=True)
+        for style in (native, replace(native, short_ids=True)):
+            with contextlib.suppress(PlanlensError):
+                if self._shows_tools(episode, calls, style):
+                    return style
+        return replace(native, tools_as_text=True)
+
+    def _shows_tools(self, episode: Episode, calls: list[Any], style: Style) -> bool:
+        messages = [*episode.messages, Message("user", "next")]
+        text = self.render(messages, episode.tools, style)
+        if episode.tools and text == self.render(messages, (), style):
+            return False
         wanted = [m.content for m in episode.messages if m.role == "tool" or m.tool_calls]
         wanted = [content.rpartition("</think>")[2] for content in wanted]
         wanted += [str(tool.get("function", tool).get("name", "")) for tool in episode.tools]
         names = [call["name"] for call in calls]
         said = "".join(message.content for message in episode.messages)
-        shown = all(shows(text, part) for part in wanted) and all(
+        return all(shows(text, part) for part in wanted) and all(
             text.count(name) >= names.count(name) + said.count(name) for name in {*names}
         )
-        return replace(native, tools_as_text=not shown)
+
+    def escape(self, text: str) -> str:
+        """Transcript text that can pass for none of the template's own tokens."""
+        text = text if text.isascii() else re.sub("[\ufdd0-\ufdd2]", "\ufffd", text)
+        return self._special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], style: Style) -> str:
         """The prompt for the turn after `messages`, generation header included."""
-        turns = [self._turn(message, style) for message in messages]
+        turns, tools = [self._turn(message, style) for message in messages], map_strings(tools, self.escape)
         if tools and style.tools_as_text:
             listing = "Tools:\n" + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             own = turns.pop(0)["content"] + "\n\n" if turns and turns[0]["role"] == "system" else ""
@@ -101,7 +122,11 @@ class Template:
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Ids of rendered prompts. A real template writes its own special tokens."""
         encoded = self.tokenizer(list(texts), add_special_tokens=self.is_plain, verbose=False)
-        return [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
+        rows = [
+            self._unbroken(text, self.is_plain)[0] if _BREAK in text else ids
+            for text, ids in zip(texts, encoded["input_ids"], strict=True)
+        ]
+        return [np.array(ids, dtype=np.int32) for ids in rows]
 
     def encode_raw(self, text: str, start: bool) -> np.ndarray:
         """Ids of bare text. At the `start` of a sequence it gets the tokenizer's usual BOS, once."""
@@ -114,13 +139,20 @@ class Template:
         before, both = self.encode([prompt, prompt + text])
         if np.array_equal(both[: len(before)], before):
             return both[len(before) :]
-        return self.encode_raw(text, start=False)
+        return (
+            np.array(self._unbroken(text, False)[0], np.int32) if _BREAK in text else self.encode_raw(text, start=False)
+        )
 
     def token_offsets(self, text: str, special: bool = False) -> list[tuple[int, int]]:
+        return self._unbroken(text, special)[1]
+
+    def _unbroken(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids and their places in the text, without the tokens of a break."""
         if not self.tokenizer.is_fast:
             raise PlanlensError("this needs a fast tokenizer (a tokenizer.json): pass one as tokenizer=")
         encoded = self.tokenizer(text, add_special_tokens=special, return_offsets_mapping=True, verbose=False)
-        return encoded["offset_mapping"]
+        kept = [i for i, (start, end) in enumerate(encoded["offset_mapping"]) if text[start:end] != _BREAK]
+        return [encoded["input_ids"][i] for i in kept], [encoded["offset_mapping"][i] for i in kept]
 
     def _turn(self, message: Message, style: Style) -> dict[str, Any]:
         if style.keep_reasoning or not self._takes_reasoning:
@@ -129,11 +161,15 @@ class Template:
         if style.tools_as_text:
             turn = {"role": "user" if message.role == "tool" else message.role, "content": as_text(message)}
         elif message.tool_calls:
-            turn["tool_calls"] = list(message.tool_calls)
+            turn["tool_calls"] = [{**call, "id": _id(call["id"], style)} for call in message.tool_calls]
+            for call in turn["tool_calls"]:
+                call.pop("tags", None)
         elif message.role == "tool":
             turn |= {key: value for key in ("tool_call_id", "name") if (value := getattr(message, key))}
+            turn |= {"tool_call_id": _id(message.tool_call_id or "", style)} if style.short_ids else {}
         if message.reasoning:
             turn["reasoning_content"] = message.reasoning
+        turn = map_strings(turn, self.escape)
         if style.keep_reasoning:
             for tag, hidden in _HIDDEN_TAGS.items():
                 turn["content"] = turn["content"].replace(tag, hidden)
@@ -186,4 +222,13 @@ def as_text(message: Message) -> str:
 
 def shows(prompt: str, text: str) -> bool:
     """Whether `text` reached the prompt, as it is or as a JSON string."""
+    prompt = visible(prompt)
     return text.strip() in prompt or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in prompt
+
+
+def visible(prompt: str) -> str:
+    return prompt.replace(_BREAK, "")
+
+
+def _id(call: str, style: Style) -> str:
+    return digest(call)[:9] if style.short_ids else call

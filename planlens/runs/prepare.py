@@ -7,7 +7,7 @@ from typing import Any
 
 from planlens.conditions import ORIGINAL, Condition
 from planlens.conditions.context import Context, Pool
-from planlens.episodes.episode import Episode
+from planlens.episodes.episode import REVISION, Episode
 from planlens.episodes.fields import episode_fields
 from planlens.episodes.plans import PlanChoice, describe_plan, mark_plan, move_plan_to_guard
 from planlens.errors import PlanlensError
@@ -134,6 +134,14 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
         )
     if style.tools_as_text:
         notes.append("the chat template cannot show these tools or their calls, so they are given as text")
+    notes += [f"some parts cannot be replayed and are missing from the prompts: {kind}" for kind in episode.omitted]
+    revised = [
+        offset
+        for offset, at in zip(offsets, episode.steps, strict=True)
+        if at > min(episode.pieces(REVISION), default=at)
+    ]
+    if revised:
+        notes.append("the plan is revised later, and every condition keeps the revisions: see revised_from_offset")
     # Every condition is followed by the recorded reply, so that the same tokens are read and scored.
     replied = recipe.behaviour or recipe.read.startswith("reply")
     replies = steps.step_replies(template, episode, texts[ORIGINAL]) if replied else ()
@@ -147,6 +155,7 @@ def _prepare_one(model: Model, episode: Episode, index: int, recipe: Recipe, poo
         "plan_source": describe_plan(episode),
         "plan_tokens": pool.plan_tokens(episode),
     }
+    fields |= {"revised_from_offset": revised[0]} if revised else {}
     prompts, news = {ORIGINAL: prompts_of(episode, texts[ORIGINAL])}, {ORIGINAL: steps.new_text(episode)}
     _steps_that_fit(model, prompts.values(), offsets, recipe.fit_window)  # fail before the conditions are made
     variants = {ORIGINAL: episode}

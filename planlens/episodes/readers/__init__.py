@@ -1,9 +1,84 @@
-"""One reader for each format. A reader gives the episodes in one record: none, if the format is not its own."""
+"""One reader for each format, and the search for episodes inside a wrapper.
 
-from collections.abc import Callable
+A reader is a module with `recognises(record)`, and `read(record, default_id)`, which gives no episode where it
+finds nothing to read.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from planlens.episodes.episode import Episode
-from planlens.episodes.readers import chat, react, sharegpt
+from planlens.episodes.readers import atif, chat, inspect_ai, langchain, react, sharegpt, smolagents, swe
+from planlens.errors import PlanlensError
 
-READERS: list[Callable[[Any, str], list[Episode]]] = [sharegpt.read, chat.read, react.read]
+FORMATS: dict[str, Any] = {
+    "atif": atif,
+    "inspect": inspect_ai,
+    "swe-agent": swe,
+    "mini-swe-agent": swe,
+    "smolagents": smolagents,
+    "langchain": langchain,
+    "sharegpt": sharegpt,
+    **dict.fromkeys(("planlens", "messages", "openai", "anthropic"), chat),
+    "react": react,
+}
+_READERS = list(dict.fromkeys(FORMATS.values()))
+_WRAPPERS = 4  # how deep episodes are looked for
+
+
+def episodes_in(record: Any, name: str, format: str | None) -> list[Episode | PlanlensError]:
+    """The episodes in one record, with an error in the place of each that cannot be read."""
+    seen = f"keys {', '.join(list(record)[:8])}" if isinstance(record, Mapping) else repr(record)[:40]
+    problem = f"this is not {format}" if format else "unknown format"
+    cure = f"planlens reads {', '.join(FORMATS)}. For another, give a reader of your own with --format or format="
+    return _search(record, name, format, 0) or [PlanlensError(f"{problem} ({seen}): {cure}")]
+
+
+def _search(record: Any, name: str, format: str | None, depth: int) -> list[Episode | PlanlensError]:
+    if isinstance(record, Episode):
+        return [record]
+    try:
+        for reader in [FORMATS[format]] if format else (r for r in _READERS if r.recognises(record)):
+            if episodes := reader.read(record, name):
+                return list(episodes)
+    except PlanlensError as error:
+        return [error]
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:  # a field of another shape than its tool writes
+        return [PlanlensError(f"a field is missing or has the wrong type ({type(error).__name__}: {error}): mend it")]
+    if depth == _WRAPPERS or not isinstance(record, Mapping | list):
+        return []
+    if isinstance(record, list):
+        parts = {f"record {i}": _search(item, f"{name}-{i}", format, depth + 1) for i, item in enumerate(record)}
+        fields, items = {}, dict(zip(parts, record, strict=True))
+    else:
+        nested = {key: value for key, value in record.items() if isinstance(value, Mapping | list)}
+        parts = {key: _search(value, key, format, depth + 1) for key, value in nested.items()}
+        fields, items = {key: value for key, value in record.items() if key not in nested}, nested
+    readable = [key for key, some in parts.items() if some]
+    if isinstance(record, Mapping) and len(readable) == 1 == len(parts[readable[0]]) and record.get("id") is not None:
+        parts[readable[0]] = _search(nested[readable[0]], str(record["id"]), format, depth + 1)
+    found: list[Episode | PlanlensError] = []
+    for key, some in parts.items() if readable else ():
+        if not some and (isinstance(record, list) or _is_alike(items[key], items[readable[0]], len(readable))):
+            some = episodes_in(items[key], key, format)
+        found += [
+            PlanlensError(f"{key}: {x}") if isinstance(x, PlanlensError) else _with_fields(x, fields) for x in some
+        ]
+    return found
+
+
+def _is_alike(value: Any, readable: Any, count: int) -> bool:
+    """Whether an entry of a mapping was meant as an episode, and not as a setting beside the episodes."""
+    return count > 1 and type(value) is type(readable)
+
+
+def _with_fields(episode: Episode, fields: Mapping[str, Any]) -> Episode:
+    """A wrapper's plain values become fields. Its `task` would make every episode one task."""
+    shared = {"task_name" if key == "task" else key: value for key, value in fields.items() if key != "id"}
+    return replace(episode, meta=shared | dict(episode.meta)) if shared else episode

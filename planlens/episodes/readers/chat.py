@@ -1,49 +1,108 @@
-"""Our own format, and plain lists of chat messages."""
+"""Lists of chat messages, bare or in a record: ours, OpenAI's and Anthropic's."""
 
-from collections.abc import Mapping
+import contextlib
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from planlens.episodes.episode import Episode, Message
+from planlens.episodes.readers.blocks import Transcript, is_conversation
 from planlens.errors import PlanlensError
 
 FORMAT_VERSION = 1
-_STRUCTURE = {"id", "messages", "conversations", "system", "meta", "tools", "plan_source", "planlens_format"}
+_KEYS = ("messages", "conversations", "conversation", "traj", "trajectory", "history", "intermediate_steps", "input")
+_STRUCTURE = {"id", "system", "meta", "tools", "functions", "plan_source", "planlens_format", "choices", "response"}
+_ANTHROPIC = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+
+
+def recognises(record: Any) -> bool:
+    return True
 
 
 def read(record: Any, default_id: str) -> list[Episode]:
-    if isinstance(record, list | tuple) and record and is_message(record[0]):
-        return [Episode(default_id, tuple(record), format="messages")]
-    if not isinstance(record, Mapping) or "messages" not in record:
+    record, turns = split(record)
+    if turns is None:
         return []
     if str(record.get("planlens_format") or FORMAT_VERSION) != str(FORMAT_VERSION):
         raise PlanlensError(f"it is in episode format {record['planlens_format']}: upgrade planlens to read it")
-    return [build(record, record["messages"], default_id, "planlens")]
-
-
-def is_message(value: Any) -> bool:
-    return isinstance(value, Message) or (isinstance(value, Mapping) and "role" in value)
-
-
-def build(record: Mapping[str, Any], messages: Any, default_id: str, format: str) -> Episode:
-    """An episode from its messages and the record around them. Keys we do not know become `meta`."""
-    system, tools, meta = record.get("system"), record.get("tools") or (), record.get("meta") or {}
-    if system and isinstance(messages, list):
-        messages = [{"role": "system", "content": system}, *messages]
-    others = {key: value for key, value in record.items() if key not in _STRUCTURE}
-    episode = Episode(
-        id=default_id if record.get("id") in (None, "") else record["id"],
-        messages=messages,
-        meta=others | (dict(meta) if isinstance(meta, Mapping) else {"meta": meta}),
-        tools=tools,
-        format=format,
-        plan_source=str(record["plan_source"]) if record.get("plan_source") else None,
-    )
-    # Other tools' "task" often names a whole benchmark, and must not make every episode one task.
+    episode = build(record, [*turns, *_reply(record)], default_id, _name(record, turns))
+    info = record.get("info")
+    task = info.get("task") if isinstance(info, Mapping) else None
     if (
-        "task" in others
-        and episode.meta["task"] is others["task"]
-        and not any(str(others["task"]) in m.content for m in episode.messages)
+        isinstance(task, Mapping) and "instruction" in task
+    ):  # tau-bench, whose simulated users word one task anew each time
+        episode = replace(episode, meta={**episode.meta, "task": task["instruction"]})
+    return [episode]
+
+
+def split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
+    """A record's other fields, and its list of messages if it has just one."""
+    if not isinstance(record, Mapping):
+        return {}, record if is_conversation(record) else None
+    for outer in ("request", "body"):
+        if isinstance(record.get(outer), Mapping) and "messages" in record[outer]:
+            record = {**record[outer], **{name: value for name, value in record.items() if name != outer}}
+    lists = {key: found for key, value in record.items() if is_conversation(found := _decoded(value))}
+    if [*lists] in (["prompt", "completion"], ["input", "output"]):
+        return {k: v for k, v in record.items() if k not in lists}, [turn for some in lists.values() for turn in some]
+    key = next((key for key in _KEYS if key in lists), next(iter(lists)) if len(lists) == 1 < len(record) else None)
+    if key is None and any(name in record for name in _KEYS[:2]) and not isinstance(record.get("conversations"), list):
+        raise PlanlensError('it has no list of messages, each with a "role" and a "content"')
+    return {name: value for name, value in record.items() if name != key}, lists.get(key)
+
+
+def build(
+    record: Mapping[str, Any],
+    turns: Any,
+    default_id: str,
+    format: str,
+    convert: Callable[[Any], Any] = lambda turn: turn,
+) -> Episode:
+    """An episode from its messages and the record around them. Keys we do not know become `meta`."""
+    transcript, meta = Transcript(map(convert, turns)), record.get("meta") or {}
+    if record.get("system"):
+        transcript.messages.insert(0, Message("system", transcript.text(record["system"])))
+    fields = {key: value for key, value in record.items() if key not in _STRUCTURE}
+    # Other tools' "task" often names a whole benchmark, and must not make every episode one task.
+    if "task" in fields and not any(str(fields["task"]) in message.content for message in transcript.messages):
+        fields = {"task_name" if key == "task" else key: value for key, value in fields.items()}
+    name = next((record[key] for key in ("id", "instance_id") if record.get(key) not in (None, "")), default_id)
+    fields |= dict(meta) if isinstance(meta, Mapping) else {"meta": meta}
+    episode = transcript.episode(name, format, fields, record.get("tools") or record.get("functions"))
+    return replace(episode, plan_source=str(record["plan_source"])) if record.get("plan_source") else episode
+
+
+def _decoded(value: Any) -> Any:
+    """Tables often hold a list of messages as JSON text."""
+    if isinstance(value, str) and value[:40].lstrip().startswith("[{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _reply(record: Mapping[str, Any]) -> list[Any]:
+    """The answer, where a request is logged with its response."""
+    response = record.get("response") or record
+    if isinstance(response, str):
+        return [{"role": "assistant", "content": response}]
+    if (
+        isinstance(response, Mapping)
+        and response is not record
+        and ("role" in response or response.get("object") == "response")
     ):
-        return replace(episode, meta={"task_name" if key == "task" else key: v for key, v in episode.meta.items()})
-    return episode
+        return [response]
+    choices = response.get("choices") if isinstance(response, Mapping) else None
+    return [choice["message"] for choice in (choices or [])[:1] if isinstance(choice, Mapping)]
+
+
+def _name(record: Mapping[str, Any], turns: list[Any]) -> str:
+    raws = [turn for turn in turns if isinstance(turn, Mapping)]
+    blocks = [block for turn in raws if isinstance(turn.get("content"), list) for block in turn["content"]]
+    if "planlens_format" in record or any(turn.get("tags") or turn.get("spans") for turn in raws):
+        return "planlens"
+    if any(isinstance(block, Mapping) and block.get("type") in _ANTHROPIC for block in blocks):
+        return "anthropic"
+    if "id" not in record or any(turn.get("tool_calls") or turn.get("reasoning_content") for turn in raws):
+        return "openai" if record or any(turn.get("tool_calls") for turn in raws) else "messages"
+    return "planlens"

@@ -17,6 +17,10 @@ _BANNER = re.compile(r"(#{5,}|\*{5,}.*|BEGIN TRIAL \d+|Trial summary:.*|-{5,} BE
 _LABEL = re.compile(r"(Question|Thought|Action|Observation|Answer|Correct answer)(?: (\d+))?:")
 
 
+def recognises(record: Any) -> bool:
+    return isinstance(record, str | Mapping)
+
+
 def read(record: Any, default_id: str) -> list[Episode]:
     """A text, a record with one such text among its fields, or a mapping of names to texts."""
     if isinstance(record, str):

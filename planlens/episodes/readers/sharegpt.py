@@ -1,5 +1,6 @@
 """ShareGPT: `{"conversations": [{"from": "human", "value": "…"}, …]}`."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -7,28 +8,22 @@ from dataclasses import replace
 from typing import Any
 
 from planlens.episodes.episode import SETUP, Episode
-from planlens.episodes.readers.chat import build
-from planlens.errors import PlanlensError
+from planlens.episodes.readers.chat import build, split
 
 _CANNED = re.compile(r"(ok|okay|understood|got it)([.!,]\s*I('ll| will) follow\b[^\n]*|[.!]?)", re.IGNORECASE)
 
 
+def recognises(record: Any) -> bool:
+    turns = split(record)[1]
+    named = isinstance(record, Mapping) and "conversations" in record
+    return bool(turns and (named or any(isinstance(turn, Mapping) and "from" in turn for turn in turns[:2])))
+
+
 def read(record: Any, default_id: str) -> list[Episode]:
-    if isinstance(record, list) and record and isinstance(record[0], Mapping) and "from" in record[0]:
-        record = {"conversations": record}
-    if not isinstance(record, Mapping) or "conversations" not in record:
+    record, turns = split(record)
+    if turns is None:
         return []
-    turns = record["conversations"]
-    if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise PlanlensError('"conversations" must be a list of {"from": …, "value": …} objects')
-    if isinstance(record.get("tools"), str) and record["tools"]:
-        try:
-            record = {**record, "tools": json.loads(record["tools"])}
-        except ValueError:
-            raise PlanlensError('"tools" is text that is not JSON: give a list of tools') from None
-    names = {"from": "role", "value": "content"}
-    raw = [{names.get(key, key): value for key, value in turn.items()} for turn in turns]
-    episode = build(record, raw, default_id, "sharegpt")
+    episode = build(record, turns, default_id, "sharegpt", _converted)
 
     # Turns left out of the training loss, before the first one that is in it, are demonstrations.
     messages, shift = list(episode.messages), len(episode.messages) - len(turns)
@@ -38,3 +33,13 @@ def read(record: Any, default_id: str) -> list[Episode]:
         if shown or (step == 0 and _CANNED.fullmatch(messages[index].content.strip())):
             messages[index] = replace(messages[index], tags=(*messages[index].tags, SETUP))
     return [episode.with_messages(messages)]
+
+
+def _converted(turn: Any) -> Any:
+    raw = {{"from": "role", "value": "content"}.get(key, key): value for key, value in turn.items()}
+    if raw.get("role") == "function_call":  # LLaMA-Factory's: the value is a call, or a list of calls, as JSON
+        with contextlib.suppress(TypeError, ValueError, LookupError, RecursionError):
+            calls = json.loads(raw["content"])
+            calls = calls if isinstance(calls, list) else [calls]
+            return raw | {"content": "", "tool_calls": [{**call, "name": str(call["name"])} for call in calls]}
+    return raw

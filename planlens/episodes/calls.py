@@ -1,0 +1,68 @@
+"""Tool calls: one form for all, and the prose in their arguments, which may be a plan."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from planlens.errors import PlanlensError
+
+Call = Mapping[str, Any]
+
+_NOT_PROSE = ("status", "id", "priority", "command", "type")
+
+
+def tool_call(raw: Any) -> dict[str, Any]:
+    """A call in OpenAI's form, with its arguments parsed, from any vendor's."""
+    function = (raw.get("function") or raw.get("custom") or raw) if isinstance(raw, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise PlanlensError(f'a tool call needs a function with a "name", but this is {str(raw)[:60]}')
+    arguments: Any = next(
+        (function[key] for key in ("arguments", "args", "input") if function.get(key) is not None), {}
+    )
+    if isinstance(arguments, str):
+        try:
+            parsed = json.loads(arguments)
+        except (ValueError, RecursionError):
+            parsed = None  # a malformed call is still what the agent wrote
+        arguments = parsed if isinstance(parsed, dict) else arguments
+    call = {"name": function["name"], "arguments": map_strings(arguments, _whole)}
+    tags = {"tags": [str(tag) for tag in raw["tags"]]} if isinstance(raw.get("tags"), list) and raw["tags"] else {}
+    return {"id": str(raw.get("id") or ""), "type": "function", "function": call} | tags
+
+
+def map_strings(value: Any, change: Callable[[str], str], skip: tuple[str, ...] = ()) -> Any:
+    if isinstance(value, Mapping):
+        return {key: item if key in skip else map_strings(item, change, skip) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(item, change, skip) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def map_prose(call: Call, change: Callable[[str], str]) -> dict[str, Any]:
+    """The call with each text in its arguments changed, but for statuses, ids and the like."""
+    function = call["function"]
+    return {**call, "function": {**function, "arguments": map_strings(function["arguments"], change, _NOT_PROSE)}}
+
+
+def prose_of(call: Call) -> list[str]:
+    found: list[str] = []
+    map_prose(call, lambda text: found.append(text) or text)  # type: ignore[func-returns-value]
+    return found
+
+
+def with_prose(call: Call, text: str) -> Call:
+    """The call with other prose: a line of `text` for each item if they match, and else its words in even shares."""
+    old = prose_of(call)
+    if text == "\n".join(old):
+        return call
+    parts, words = text.split("\n"), text.replace("\n", " ").split(" ")
+    if len(parts) != len(old):
+        parts = [
+            " ".join(words[len(words) * i // len(old) : len(words) * (i + 1) // len(old)]) for i in range(len(old))
+        ]
+    return map_prose(call, lambda _: parts.pop(0))
+
+
+def _whole(text: str) -> str:
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)

@@ -1,0 +1,49 @@
+"""The Agent Trajectory Interchange Format (ATIF), which Harbor writes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from planlens.episodes.episode import SETUP, Episode
+from planlens.episodes.readers.blocks import Transcript
+
+
+def recognises(record: Any) -> bool:
+    return isinstance(record, Mapping) and str(record.get("schema_version")).upper().startswith("ATIF")
+
+
+def read(record: Any, default_id: str) -> list[Episode]:
+    """The trajectory, and then each that is embedded in it as a subagent's."""
+    if not (isinstance(record, Mapping) and record.get("steps")):
+        return []
+    transcript, agent = Transcript(), record.get("agent") or {}
+    for step in record["steps"]:
+        tags, calls = [SETUP] * bool(step.get("is_copied_context")), step.get("tool_calls") or []
+        calls = [
+            {"id": c.get("tool_call_id"), "name": c["function_name"], "arguments": c.get("arguments")} for c in calls
+        ]
+        turn = {"role": step["source"], "content": step.get("message"), "reasoning": step.get("reasoning_content")}
+        transcript.add(turn | {"tool_calls": calls, "tags": tags})
+        for result in (step.get("observation") or {}).get("results") or []:
+            references = result.get("subagent_trajectory_ref") or []
+            transcript.omitted.update(
+                "subagent's run in another file" for ref in references if ref.get("trajectory_path")
+            )
+            if result.get("content") is not None or result.get("source_call_id"):
+                call = result.get("source_call_id") or (calls[0]["id"] if len(calls) == 1 else None)
+                transcript.add(
+                    {
+                        "role": "tool" if call else "user",
+                        "content": result.get("content"),
+                        "tool_call_id": call,
+                        "tags": tags,
+                    }
+                )
+    meta = {key: value for key, value in record.items() if key not in ("steps", "agent", "subagent_trajectories")}
+    meta |= {"agent": agent.get("name"), "model": agent.get("model_name")}
+    name = record.get("trajectory_id") or default_id  # a session's id is shared by its continuations and subagents
+    inner = [
+        e
+        for i, some in enumerate(record.get("subagent_trajectories") or [])
+        for e in read(some, f"{name}-subagent-{i}")
+    ]
+    return [transcript.episode(name, "atif", meta, agent.get("tool_definitions")), *inner]

@@ -1,0 +1,172 @@
+"""The decoder that the readers share: chat messages, in any vendor's content blocks, to our messages."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from planlens.episodes.episode import Episode, Message
+from planlens.errors import PlanlensError
+
+_LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "function", "chat", "AIMessageChunk")
+_ITEMS = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output", "reasoning")
+_CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "server_tool_call", "function_call")
+_MEDIA = re.compile(r"image|audio|video|document|file|screenshot")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+def is_message(value: Any) -> bool:
+    """In any of the forms that the readers know."""
+    if not isinstance(value, Mapping):
+        return isinstance(value, Message)
+    if "role" in value or "Role" in value:
+        return not any(isinstance(value.get(key), list) for key in ("messages", "conversations"))
+    return {"from", "value"} <= value.keys() or is_langchain(value) or value.get("type") in _ITEMS
+
+
+def is_langchain(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    if value.get("lc") and isinstance(value.get("id"), list):
+        return bool(re.search(r"Message(Chunk)?'\]$", str(value["id"])))
+    return value.get("type") in _LANGCHAIN_TYPES and ("content" in value or isinstance(value.get("data"), Mapping))
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and any(map(is_message, value[:2]))
+
+
+class Transcript:
+    """Collects messages, and counts in `omitted` what cannot be replayed."""
+
+    def __init__(self, raws: Iterable[Any] = ()) -> None:
+        self.messages: list[Message] = []
+        self.omitted: Counter[str] = Counter()
+        self._writing = False  # whether the last message is an assistant's that further items belong to
+        for index, raw in enumerate(raws):
+            try:
+                self.add(raw)
+            except PlanlensError as error:
+                raise PlanlensError(f"message {index}: {error}") from None
+
+    def add(self, raw: Any) -> None:
+        if not isinstance(raw, Mapping):
+            self.messages.append(Message.from_dict(raw))
+        elif raw.get("object") == "response":
+            self._writing = False
+            for item in raw["output"]:
+                self.add(item)
+        elif raw.get("type") in _ITEMS and "role" not in raw:
+            self._add_item(raw)
+        else:
+            self._add_turn({key.lower(): value for key, value in raw.items()})
+
+    def episode(self, name: Any, format: str, meta: Mapping[str, Any], tools: Any = ()) -> Episode:
+        fields = dict(meta) | ({"omitted": dict(self.omitted)} if self.omitted else {})
+        return Episode(name, tuple(self.messages), fields, tool_definitions(tools), format)
+
+    def text(self, content: Any) -> str:
+        """Any content as text. An image or the like leaves its name in brackets."""
+        if isinstance(content, list):
+            return "".join(self.text(part) for part in content)
+        if not isinstance(content, str | Mapping):
+            return "" if content is None else json.dumps(content)
+        if isinstance(content, str):
+            whole, halves = (content, 0) if content.isascii() else _HALF_CHARACTER.subn("\ufffd", content)
+            self.omitted.update(["half character"] * halves)
+            return whole
+        for key in ("text", "refusal"):
+            if isinstance(content.get(key), str):
+                return self.text(content[key])
+        if content.get("type") and (media := _MEDIA.search(str(content["type"]))):
+            self.omitted[media[0]] += 1
+            return f"[{media[0]}]"
+        return self.text(json.dumps(content, ensure_ascii=False))
+
+    def _add_turn(self, raw: dict[str, Any]) -> None:
+        content: Any = raw.get("content")
+        results = []
+        role = str(raw.get("role", "")).lower().removeprefix("messagerole.")
+        texts, thoughts, calls = [], [self._thought(raw.get("reasoning") or raw.get("reasoning_content"))], []
+        for block in content if isinstance(content, list) else [content]:
+            kind = block.get("type") if isinstance(block, Mapping) else None
+            if kind in ("thinking", "reasoning", "redacted_thinking"):
+                thoughts.append(self._thought(block))
+            elif kind in _CALLS and "result" not in block:
+                calls.append(block)
+            elif kind == "tool_result":
+                results.append(Message("tool", self.text(block.get("content")), tool_call_id=block.get("tool_use_id")))
+            else:
+                texts.append(self.text(block))
+        text = "".join(texts) or (raw["refusal"] if isinstance(raw.get("refusal"), str) else "")
+        made = raw | {
+            "content": text,
+            "reasoning": "\n\n".join(dict.fromkeys(filter(None, thoughts))),
+            "reasoning_content": None,
+        }
+        made |= {"role": role} if "role" in raw else {}
+        if "content" not in raw and not (raw.get("tool_calls") or raw.get("function_call") or made["reasoning"]):
+            del made["content"]
+        listed = (
+            json.loads(raw["tool_calls"]) if isinstance(raw.get("tool_calls"), str) else raw.get("tool_calls") or []
+        )
+        ids = {call.get("id") for call in listed if isinstance(call, Mapping)}  # LangChain stores each call twice
+        message = Message.from_dict(made | {"tool_calls": [*listed, *(c for c in calls if c.get("id") not in ids)]})
+        self.messages += results
+        if text or not results:
+            self._append(message, is_item=raw.get("type") == "message")
+
+    def _add_item(self, item: Mapping[str, Any]) -> None:
+        """One item of OpenAI's Responses format, in which a turn's reasoning, text and calls are separate."""
+        if item["type"].endswith("_output"):
+            self._append(Message("tool", self.text(item.get("output")), tool_call_id=item.get("call_id")), False)
+        elif item["type"] == "reasoning":
+            self._append(Message("assistant", reasoning=self._thought(item)), True)
+        else:
+            self._writing = bool(self.messages) and self.messages[-1].role == "assistant"
+            self._append(Message("assistant", tool_calls=({**item, "id": item.get("call_id")},)), True)
+
+    def _append(self, message: Message, is_item: bool) -> None:
+        if self._writing and is_item and message.role == "assistant":
+            last = self.messages.pop()
+            joined = {
+                key: "\n\n".join(filter(None, [getattr(last, key), getattr(message, key)]))
+                for key in ("content", "reasoning")
+            }
+            message = replace(last, tool_calls=last.tool_calls + message.tool_calls, **joined)  # type: ignore[arg-type]
+        self.messages.append(message)
+        self._writing = is_item and message.role == "assistant"
+
+    def _thought(self, block: Any) -> str:
+        if not isinstance(block, Mapping):
+            return self.text(block)
+        whole = (
+            None if block.get("redacted") else block.get("thinking") or block.get("reasoning") or block.get("content")
+        )
+        if not whole:
+            self.omitted["redacted reasoning"] += 1
+        return self.text(whole or block.get("summary"))
+
+
+def tool_definitions(tools: Any) -> tuple[Mapping[str, Any], ...]:
+    """In OpenAI's form, which chat templates expect."""
+    try:
+        tools = json.loads(tools) if isinstance(tools, str) and tools else tools or []
+    except ValueError:
+        raise PlanlensError('"tools" is text that is not JSON: give a list of tools') from None
+    if not isinstance(tools, list | tuple):
+        raise PlanlensError('"tools" must be a list of tool definitions')
+    return tuple(_definition({"name": tool} if isinstance(tool, str) else tool) for tool in tools)
+
+
+def _definition(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(tool.get("function"), Mapping):
+        return tool
+    function = {
+        "name": tool.get("name") or tool.get("name_for_model") or tool.get("type"),
+        "description": tool.get("description") or tool.get("description_for_model") or "",
+        "parameters": tool.get("parameters") or tool.get("input_schema") or {"type": "object", "properties": {}},
+    }
+    return {"type": "function", "function": function}

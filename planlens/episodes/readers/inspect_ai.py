@@ -1,0 +1,72 @@
+"""Inspect's evaluation logs, and single samples of them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from planlens.episodes.episode import Episode
+from planlens.episodes.readers.blocks import Transcript
+from planlens.errors import PlanlensError
+
+_ATTACHMENT = re.compile(r"(?:attachment|tc)://(\w+)")
+
+
+def recognises(record: Any) -> bool:
+    keys = record.keys() if isinstance(record, Mapping) else set()
+    return {"epoch", "messages", "target"} <= keys or ("eval" in keys and bool({"samples", "stats"} & keys))
+
+
+def read(record: Any, default_id: str) -> list[Episode | PlanlensError]:
+    if not isinstance(record, Mapping) or not {"eval", "messages"} & record.keys():
+        return []
+    if "eval" in record and not record.get("samples"):
+        raise PlanlensError("this Inspect log has no samples: run the evaluation with log_samples on")
+    run = {"task_name": (record.get("eval") or {}).get("task"), "model": (record.get("eval") or {}).get("model")}
+    found: list[Episode | PlanlensError] = []
+    for sample in record["samples"] if "eval" in record else [record]:
+        try:
+            found.append(_sample(sample, run))
+        except PlanlensError as error:  # such as one that failed before its first message
+            found.append(PlanlensError(f"sample {sample.get('id')}: {error}"))
+    return found
+
+
+def _sample(sample: Mapping[str, Any], run: Mapping[str, Any]) -> Episode:
+    def resolved(value: Any) -> Any:
+        if isinstance(value, Mapping | list):
+            return (
+                {k: resolved(v) for k, v in value.items()} if isinstance(value, Mapping) else list(map(resolved, value))
+            )
+        if isinstance(value, str) and (match := _ATTACHMENT.fullmatch(value)):
+            return (sample.get("attachments") or {}).get(match[1], value)
+        return value
+
+    events = sample.get("events") or (sample.get("transcript") or {}).get("events") or []
+    tools = {
+        tool["name"]: tool for event in events if event.get("event") == "model" for tool in event.get("tools") or []
+    }
+    meta = {**(sample.get("metadata") or {}), **run, "epoch": sample.get("epoch", 1), "target": sample.get("target")}
+    meta |= {f"score_{name}": score.get("value") for name, score in (sample.get("scores") or {}).items()}
+    meta |= {key: sample[key].get(part) for key, part in [("error", "message"), ("limit", "type")] if sample.get(key)}
+    meta |= {"task": resolved(sample["input"])} if isinstance(sample.get("input"), str) else {}
+    name = f"{sample.get('id')}" + f"_epoch_{meta['epoch']}" * (meta["epoch"] != 1)
+    return Transcript(map(_converted, resolved(sample["messages"]))).episode(
+        name, "inspect", meta, resolved([*tools.values()])
+    )
+
+
+def _converted(message: Mapping[str, Any]) -> dict[str, Any]:
+    raw = dict(message)
+    raw["tool_calls"] = [
+        {**call, "function": {"name": call["function"], "arguments": call.get("arguments")}}
+        for call in raw.get("tool_calls") or []
+    ]
+    if str(raw.get("role")).lower() != "tool":
+        return raw | {"tool_call_id": None}
+    error = raw.get("error") or raw.get("tool_error")
+    said = [f"Error: {error.get('message') if isinstance(error, Mapping) else error}"] * bool(error)
+    content = raw.get("content")
+    return raw | {
+        "name": raw.get("function"),
+        "content": [*said, "\n" * bool(said and content), *(content if isinstance(content, list) else [content])],
+    }

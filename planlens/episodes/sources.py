@@ -1,0 +1,152 @@
+"""From files, folders, globs and Python objects to plain records."""
+
+import dataclasses
+import enum
+import glob
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from planlens.episodes.archive import archive_records, is_archive
+from planlens.episodes.decode import MAX_DEPTH, file_records, too_deep
+from planlens.episodes.episode import Episode, Message
+from planlens.episodes.readers.blocks import is_message
+from planlens.errors import PlanlensError
+
+_EPISODE_KEYS = ("episode", "episode_id", "conversation_id", "session_id", "sessionId", "trajectory_id", "run_id")
+
+
+class Record(NamedTuple):
+    place: str
+    name: str  # the id for an episode that has none
+    value: Any  # or the error of a file that cannot be read
+
+
+def records_of(source: Any) -> Iterator[Record]:
+    if hasattr(source, "columns") and hasattr(source, "to_dict"):
+        source = source.to_dict("records") if hasattr(source, "iloc") else source.to_dicts()
+    alone = isinstance(source, str | bytes | os.PathLike | Mapping) or hasattr(source, "model_dump")
+    items = [source] if alone or not isinstance(source, Iterable) else source
+
+    def each() -> Iterator[Record]:
+        for index, item in enumerate(items):
+            if isinstance(item, str | os.PathLike):
+                yield from _path_records(os.fspath(item))
+            else:
+                yield Record(f"item {index}", str(index), plain(item, f"item {index}"))
+
+    return _with_messages_gathered(each(), "0")
+
+
+def plain(value: Any, place: str, depth: int = 0) -> Any:
+    """JSON's types, from a framework's objects, arrays and a table's missing values."""
+    if depth > MAX_DEPTH:
+        raise too_deep(place)
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, str | int | Episode | Message | None):
+        return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, place, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [plain(item, place, depth + 1) for item in value]
+    for method in ("tolist", "model_dump", "dict"):
+        if callable(getattr(value, method, None)):
+            return plain(getattr(value, method)(), place, depth + 1)
+    if hasattr(value, "column_names"):  # a Hugging Face dataset
+        return plain(list(value), place, depth + 1)
+    return (
+        plain(vars(value), place, depth + 1)
+        if dataclasses.is_dataclass(value)
+        else None
+        if str(value) in ("<NA>", "NaT")
+        else str(value)
+    )
+
+
+def _path_records(name: str) -> Iterator[Record]:
+    if "\n" in name or "\0" in name or len(name) > 4000:
+        yield Record("the text", "0", name)
+        return
+    path = Path(os.path.expanduser(name))
+    is_pattern = glob.has_magic(name) and not os.path.exists(path)
+    if not (is_pattern or os.path.isdir(path)):
+        yield from _file(path)
+        return
+    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))] if is_pattern else [path]
+    files = list(dict.fromkeys(file for match in matches for file in _files_in(match)))
+    if not files:
+        raise PlanlensError(
+            f"{name}: no such file" if is_pattern else f"{name} holds no file: give the folder with your logs"
+        )
+    for file in files:
+        try:
+            yield from _file(file)
+        except PlanlensError as error:  # a folder holds other things too
+            yield Record("", file.name, error)
+
+
+def _files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if (path / "stress.json").is_file():  # a recording
+        return [path / "episodes.jsonl"]
+    inner = sorted(
+        child
+        for child in path.iterdir()
+        if not child.name.startswith(".") and not (child.is_symlink() and child.is_dir())
+    )
+    return [file for child in inner for file in _files_in(child)]
+
+
+def _file(path: Path) -> Iterator[Record]:
+    def each() -> Iterator[tuple[str, Any]]:
+        if is_archive(path):
+            yield from ((f"{path}, {name}", value) for name, value in archive_records(path))
+        else:
+            yield from (
+                (str(path) + f", line {line}" * (not isinstance(value, str)), value)
+                for line, value in file_records(path)
+            )
+
+    stem, count = Path(path.name.removesuffix(".gz")).stem, 0
+    found = (Record(place, stem, value) for place, value in each())
+    for place, _, value in _with_messages_gathered(found, stem):
+        # A list of episodes names them as JSON Lines would.
+        several = isinstance(value, list) and not any(is_message(item) or _is_fragment(item) for item in value[:1])
+        for index, item in enumerate(value if several else [value]):
+            name = stem if isinstance(value, str) else f"{stem}-{count}"
+            yield Record(f"{place}, record {index}" if several else place, name, item)
+            count += 1
+    if not count:
+        raise PlanlensError(f"{path} holds no episodes: give a file with some")
+
+
+def _is_fragment(value: Any) -> bool:
+    """A part of one episode that is no message: a smolagents step, or a LangGraph node's update."""
+    if not isinstance(value, dict):
+        return False
+    update = next(iter(value.values())) if len(value) == 1 else None
+    is_update = isinstance(update, dict) and [*update] == ["messages"] and {*value} <= {"agent", "model", "tools"}
+    return is_update or "step_number" in value or {"task", "task_images"} <= {*value} or {"plan", "timing"} <= {*value}
+
+
+def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Record]:
+    """Records that are single messages join into one episode, or one for each value of a key such as `episode`."""
+    gathered: dict[Any, Record] = {}
+    for record in records:
+        value = record.value
+        if is_message(value) or _is_fragment(value):
+            name = next(
+                (str(value[key]) for key in _EPISODE_KEYS if isinstance(value, dict) and value.get(key) is not None),
+                None,
+            )
+            gathered.setdefault(name, Record(record.place, stem, [])).value.append(value)
+        else:
+            yield record
+    for name, record in gathered.items():
+        yield record if name is None else record._replace(value={"id": name, "messages": record.value})
