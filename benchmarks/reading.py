@@ -22,7 +22,8 @@ def main() -> None:
                     file.write(json.dumps(record) + "\n")
             # A small parent of its own, since a child's peak counts what its parent held when it started.
             command = [sys.executable, "-m", "planlens", "convert", str(log), "--out", str(out), "--overwrite"]
-            script = f"import resource as r, subprocess as s; s.run({command}, check=True); print(r.getrusage({resource.RUSAGE_CHILDREN}).ru_maxrss)"
+            script = f"import resource, subprocess; subprocess.run({command}, check=True)"
+            script += f"; print(resource.getrusage({resource.RUSAGE_CHILDREN}).ru_maxrss)"
             seconds, said = common.timed(lambda: subprocess.check_output([sys.executable, "-c", script], text=True))  # noqa: B023
             peak = int(said.split()[-1]) / (1e6 if sys.platform == "darwin" else 1e3)
             lines.append({"MB": megabytes, "seconds": seconds, "MB a second": megabytes / seconds, "peak MB": peak})

@@ -54,6 +54,9 @@ _HOMES = {
     "agents.comparison": ["CompanionComparison", "compare_companions"],
     "environments.suite": ["companion_tasks"],
     "episodes.io": ["iter_episodes", "read_episodes", "write_episodes"],
+    "auditing.measure": ["audit"],
+    "auditing.results": ["Audit"],
+    "agents.lifetimes": ["LifetimePolicy"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
@@ -65,7 +68,10 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.agents.context import PolicyContext
     from planlens.agents.estimate import dry_run_stress
     from planlens.agents.experiment import record, stress
+    from planlens.agents.lifetimes import LifetimePolicy
     from planlens.agents.results import Stress, load_stress
+    from planlens.auditing.measure import audit
+    from planlens.auditing.results import Audit
     from planlens.causal.carry import CarryOver, carry_over
     from planlens.causal.heads import HeadAttribution, attribute_heads, patch_heads
     from planlens.causal.steering import steer

@@ -132,8 +132,8 @@ def describe(report: pl.Report, run: pl.Run, name: str = "Data") -> None:
     report.note(*run.notes)
 
 
-def panels(count: int) -> Any:
-    return plt.subplots(1, count, figsize=(4.4 * count, 3.6), layout="constrained", squeeze=False)[1][0]
+def panels(count: int, width: float = 4.4) -> Any:
+    return plt.subplots(1, count, figsize=(width * count, 3.6), layout="constrained", squeeze=False)[1][0]
 
 
 def write_summary(out: Path, summary: dict[str, Any]) -> None:

@@ -95,7 +95,9 @@ def live(args: argparse.Namespace, model: Any, report: pl.Report, out: Path) -> 
         f"As a judge, the model tells good runs from looping ones with an AUROC of {judge['auroc']:.2f}, so its "
         f"ratings {'count' if judge['passed'] else 'are left out'}."
     )
-    report.table(result.summary, "Each arm. Overheads are the monitor's tokens and time over the agent's.")
+    costs = ["unknown_verdicts", "token_overhead", "time_overhead"]
+    report.table(result.summary.drop(columns=costs), "Each arm.")
+    report.table(result.summary[["arm", *costs]], "Overheads are the monitor's tokens and time over the agent's.")
     report.figure(f"{out.name}-effects", effects(result.effects), "Cohen's d against no companion, with 95% intervals.")
     report.table(result.effects, "Every effect", folded=True)
     verdicts = agreement(result)

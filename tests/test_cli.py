@@ -162,3 +162,13 @@ def test_convert(cli, log, tmp_path):
     log.write_text(log.read_text() + "\nbroken")
     assert cli("convert", log, "--out", out, "--overwrite")[0] == 2
     assert len(pl.read_episodes(out)) == 2 and len(list(tmp_path.iterdir())) == 2
+
+
+def test_audit_and_its_policy(cli, log, folder, tmp_path):
+    command = ["audit", log, "--model", folder, "--out", tmp_path / "a"]
+    assert "The estimate takes about" in cli(*command, "--dry-run")[1] and not (tmp_path / "a").exists()
+    assert "LifetimePolicy(" in cli(*command, "--budget", 60)[1] and "already holds" in cli(*command)[2]
+    code, out, _ = cli(
+        "stress", log, "--model", folder, "--policies", tmp_path / "a/policy.json", "--out", tmp_path / "s"
+    )
+    assert code == 0 and "\npolicy 4 messages" in out

@@ -19,10 +19,12 @@ from helpers import (
     step_prefixes,
     stripped,
     token_span,
+    turn,
 )
 from scipy.spatial.distance import cosine
 
 import planlens as pl
+from planlens.conditions.controls import FILLER
 
 IDS = [list(range(10, 80)), [*range(10, 50), 5, 6, 7]]
 
@@ -121,3 +123,29 @@ def test_writes_and_attention_equal_those_from_the_weights(subject):
     assert result.steps["total"].iloc[-1] == pytest.approx(float(states @ v / v.norm()), rel=1e-3)
     shares = [attentions[layer][0, head, -1, span].sum() for layer in range(3) for head in range(count)]
     np.testing.assert_allclose(ours["attention"].dropna(), shares, atol=1e-4)
+
+
+def test_an_audit_equals_plain_passes(subject):
+    model, hf, tokenizer = subject
+    messages = [turn("user", "Task: wash the mug."), turn("assistant", "look"), turn("user", "You see a drawer.")]
+    messages += [turn("assistant", "open drawer"), turn("user", "You see a mug.")]
+    steps = pl.audit(model, [*messages, turn("assistant", "take mug")], check="all", layers=[1]).steps
+    (line,) = steps.query("step == 2 and kind == 'observation' and age == 2").itertuples()
+    ids, reply = chat_ids(tokenizer, messages), tokenizer("take mug", add_special_tokens=False)["input_ids"]
+    span, filled = token_span(tokenizer, messages, "You see a drawer."), list(ids)
+    filled[span[0] : span[-1] + 1] = tokenizer(" " + " ".join(FILLER), add_special_tokens=False)["input_ids"][
+        : len(span)
+    ]
+    runs = [ids, chat_ids(tokenizer, messages[:2] + messages[3:]), filled]
+    states = [plain_states(hf, run)[-1, 1] for run in runs]
+    scores = np.array([plain_logprobs(hf, run, reply)[range(len(reply)), reply].sum() for run in runs])
+    np.testing.assert_allclose(
+        [line.distance, line.control_distance], [cosine(states[0], x) for x in states[1:]], atol=1e-7, rtol=2e-3
+    )
+    np.testing.assert_allclose([line.delta_logprob, line.control_delta_logprob], scores[1:] - scores[0], atol=2e-3)
+    eager = copy.deepcopy(hf)
+    eager.set_attn_implementation("eager")
+    with torch.no_grad():
+        patterns = torch.cat(eager(torch.tensor([ids + reply]), output_attentions=True).attentions)[..., span].sum(-1)
+    shares = [patterns[..., len(ids) - 1], patterns[..., len(ids) - 1 : -1].mean(-1)]
+    np.testing.assert_allclose([line.state_attention, line.action_attention], [x.mean() for x in shares], atol=1e-4)

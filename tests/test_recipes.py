@@ -109,3 +109,13 @@ def test_companion_live_and_on_logs(recipe, tmp_path):
     assert [line["arm"] for line in summary["arms"]] == ["none", "step_limit", "llm", "probe", "routed", "random"]
     on_logs = recipe("companion", next(tmp_path.glob("companion/*/train/episodes.jsonl")), "--layers", 1)
     assert on_logs["auroc"] == pytest.approx(summary["auroc"], abs=0.01)
+
+
+def test_audit(recipe):
+    summary = recipe("audit", "--limit", 6)
+    assert "planted_top1" in summary and [line["against"] for line in summary["comparisons"]] == [
+        "naive",
+        "plan_protected",
+        "masking",
+    ]
+    assert all(line["tokens"] < 1.05 * line["its_tokens"] for line in summary["comparisons"])

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from planlens.episodes.episode import GUARD, PLAN, SETUP, Message
+from planlens.episodes.episode import GUARD, PLAN, Message
+from planlens.episodes.parts import opening_length
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
 from planlens.layers import Layer
@@ -59,8 +60,9 @@ class Arm:
 class PolicyContext:
     """The second argument of a policy: the `step`, the `budget`, the episode's `seed`, and the methods below.
 
-    `memory` is a dictionary that lasts for the episode. A policy that calls `gate`, `state` or `write` is left
-    at that call, and is run again once the batch has its answers. So change `memory` after those calls.
+    `tools` are the tool definitions, and may be set for the step. `memory` is a dictionary that lasts for the episode.
+    A policy that calls `gate`, `state` or `write` is left at that call, and is run again once the batch has its
+    answers. So change `memory` after those calls.
     """
 
     _server: Server
@@ -68,6 +70,7 @@ class PolicyContext:
     seed: int
     _frame: Chat = field(default_factory=lambda: Chat(()))  # the tools and the style
     step: int = 0
+    tools: Sequence[Mapping[str, Any]] = ()
     memory: dict[str, Any] = field(default_factory=dict)
     _history: list[Message] = field(default_factory=list)
     _asker: Asker = field(default_factory=Asker)
@@ -92,7 +95,7 @@ class PolicyContext:
 
         The latest message always stays, and a tool call goes or stays with its results.
         """
-        messages, opening = list(history), _opening(history)
+        messages, opening = list(history), opening_length(history)
         starts = [i for i in range(opening, len(messages)) if messages[i].role != "tool"] or [opening]
 
         def fits(start: int) -> bool:
@@ -143,7 +146,7 @@ class PolicyContext:
         self._edits += edits if isinstance(edits, list | tuple) else [edits]
 
     def _chat(self, messages: Sequence[Any]) -> Chat:
-        return replace(self._frame, messages=tuple(map(Message.from_dict, messages)))
+        return replace(self._frame, tools=tuple(self.tools), messages=tuple(map(Message.from_dict, messages)))
 
     def _lacks_plan(self, kept: Sequence[Message]) -> bool:
         shown = [text for message in kept for text in message.texts(PLAN)]
@@ -155,7 +158,7 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
     context.step, context._history, context._asker, name = step, list(history), Asker(), context._arm.name
 
     def attempt() -> Sequence[Message]:
-        context._notes, context._edits = {"reinjected": False}, []
+        context._notes, context._edits, context.tools = {"reinjected": False}, [], context._frame.tools
         return context._arm.policy(list(history), context)
 
     kept = yield from context._asker.answered(attempt, f"the policy {name!r}")
@@ -173,17 +176,6 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
         "plan_shown": has_plan and not context._lacks_plan(chat.messages),
         "extra_tokens": context._asker.tokens,
     }
-
-
-def _opening(messages: Sequence[Message]) -> int:
-    """How many first messages are the system prompt and demonstrations."""
-    length = 0
-    for index, message in enumerate(messages):
-        if message.role == "system" or SETUP in message.tags:
-            length = index + 1
-        elif message.role == "assistant":
-            break
-    return length
 
 
 def _units(messages: Sequence[Message]) -> list[list[Message]]:

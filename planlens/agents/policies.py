@@ -4,9 +4,11 @@ import math
 import random
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from planlens.agents.context import Policy, PolicyContext
+from planlens.agents.lifetimes import LifetimePolicy, load_policy
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message
 from planlens.errors import PlanlensError
 from planlens.prompts.template import as_text
@@ -89,10 +91,14 @@ def resolve_policies(policies: Any, has_probe: bool) -> dict[str, Policy]:
     if isinstance(policies, str):
         policies = [name.strip() for name in policies.split(",") if name.strip()]
     resolved: dict[str, Policy] = {}
-    for item in [policies] if callable(policies) else policies:
+    for item in [policies] if callable(policies) or isinstance(policies, Path) else policies:
         given = policies[item] if isinstance(policies, Mapping) else item
         name = item if isinstance(item, str) else getattr(item, "__name__", "")
         policy = given if callable(given) else BUILT_IN.get(str(given))
+        if policy is None and str(given).endswith(".json"):
+            policy = load_policy(Path(given).expanduser())
+        if isinstance(policy, LifetimePolicy) and not isinstance(policies, Mapping):
+            name = "derived" if policy is given else Path(given).stem
         if policy is None:
             raise PlanlensError(f"unknown policy {given!r}: use {', '.join(BUILT_IN)}, or a function")
         if name in ("", "<lambda>"):

@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from planlens.cli import agents, companion, inspect, replay
+from planlens.cli import agents, audit, companion, inspect, replay
 from planlens.errors import PlanlensError, PlanlensWarning
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command()(inspect.convert)
 app.command()(replay.merge)
 app.command()(agents.record)
 app.command()(agents.stress)
+app.command()(audit.audit)
 app.add_typer(companion.app, name="companion")
 
 

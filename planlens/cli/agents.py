@@ -76,7 +76,9 @@ def stress(
     env: Env = None,
     data: Data = None,
     out: Out = Path("planlens-stress"),
-    policies: Annotated[Text, Option(help="Names such as none,naive,masking,summary, or FILE.py:FUNCTION.")] = None,
+    policies: Annotated[
+        Text, Option(help="Names such as none,naive,masking,summary, FILE.py:FUNCTION, or an audit's policy.json.")
+    ] = None,
     budgets: Annotated[str, Option(help="Messages, such as 2,4,8, or tokens, such as 500tokens.")] = "4",
     probe: Annotated[Path | None, Option(help="The gate's probe. It adds probe_gated and timer.")] = None,
     pilot: Annotated[

@@ -8,7 +8,7 @@ from planlens.episodes.episode import PLAN, Episode
 from planlens.errors import PlanlensError
 from planlens.prompts.template import Template
 
-_FILLER = (
+FILLER = (
     "The tide comes in twice a day along most coasts.",
     "Clouds form when damp air rises and cools.",
     "Many songs have a verse that is followed by a chorus.",
@@ -46,8 +46,8 @@ def swap(episode: Episode, context: Context) -> Episode:
 
 def filler(episode: Episode, context: Context) -> Episode:
     def propose(tokens: list[str], count: int) -> str:
-        first = context.rng.randrange(len(_FILLER))
-        text = " ".join(_FILLER[(first + i) % len(_FILLER)] for i in range(count // 6 + 1))
+        first = context.rng.randrange(len(FILLER))
+        text = " ".join(FILLER[(first + i) % len(FILLER)] for i in range(count // 6 + 1))
         return "".join(_split(context._pool.template, _lead(tokens) + text)[:count])
 
     return _length_matched(episode, context, propose)

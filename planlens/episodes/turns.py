@@ -9,6 +9,7 @@ from planlens.episodes.episode import Episode, Message
 _LABELLED = re.compile(r"(?:^[ \t>*#]*|(?<=\s))action(?: \d+)?\**:\**\s*(\S.*)", re.IGNORECASE | re.DOTALL)
 _PROMPTED = re.compile(r"^> *(?!think:|actionpath:)(\S.*)", re.IGNORECASE | re.MULTILINE)
 _ENCLOSED = re.compile(r"```\w*\n(.*?)```|<(tool_call|action|code|execute\w*)>(.*?)</\2>", re.DOTALL)
+_OPENING = re.compile(r"(?:[*#]*\baction(?: \d+)?\**:\**|> |```\w*|<\w+>)\s*\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ def action_in(reply: str) -> str:
         return match[1].strip()
     found = [block or tagged for block, _, tagged in _ENCLOSED.findall(text)] or _PROMPTED.findall(text)
     return (found[-1] if found else text).strip()
+
+
+def action_start(message: Message) -> int:
+    """Where the action begins in a turn's text, its label included."""
+    text, action = message.content, action_of(message)
+    at = next((start for start, _ in message.ranges("action")), max(0, text.rfind(action)))
+    label = _OPENING.search(text, max(0, at - 40), at)
+    return label.start() if label else at
 
 
 def action_of(message: Message) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from planlens.episodes.episode import Episode, Message
 from planlens.errors import PlanlensError
 
-_LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "function", "chat", "AIMessageChunk")
+_LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "function", "chat", "aimessagechunk")
 _ITEMS = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output", "reasoning")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "server_tool_call", "function_call")
 _MEDIA = re.compile(r"image|audio|video|document|file|screenshot")
@@ -31,7 +31,9 @@ def is_langchain(value: Any) -> bool:
         return False
     if value.get("lc") and isinstance(value.get("id"), list):
         return bool(re.search(r"Message(Chunk)?'\]$", str(value["id"])))
-    return value.get("type") in _LANGCHAIN_TYPES and ("content" in value or isinstance(value.get("data"), Mapping))
+    return str(value.get("type")).strip().lower() in _LANGCHAIN_TYPES and (
+        "content" in value or isinstance(value.get("data"), Mapping)
+    )
 
 
 def is_conversation(value: Any) -> bool:
@@ -78,8 +80,8 @@ class Transcript:
             self.omitted.update(["half character"] * halves)
             return whole
         for key in ("text", "refusal"):
-            if isinstance(content.get(key), str):
-                return self.text(content[key])
+            if isinstance(content.get(key), str) or content.get("type") == key:
+                return self.text(content.get(key))
         if content.get("type") and (media := _MEDIA.search(str(content["type"]))):
             self.omitted[media[0]] += 1
             return f"[{media[0]}]"
@@ -108,7 +110,7 @@ class Transcript:
         }
         made |= {"role": role} if "role" in raw else {}
         if "content" not in raw and not (raw.get("tool_calls") or raw.get("function_call") or made["reasoning"]):
-            del made["content"]
+            raise PlanlensError(f'a message needs "content", but its keys are {", ".join(raw)}')
         listed = (
             json.loads(raw["tool_calls"]) if isinstance(raw.get("tool_calls"), str) else raw.get("tool_calls") or []
         )

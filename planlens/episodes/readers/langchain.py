@@ -35,7 +35,13 @@ def _converted(raw: Any) -> Any:
     if not is_langchain(raw):
         return {"role": raw[0], "content": raw[1]} if isinstance(raw, list) and len(raw) == 2 else raw
     data = raw.get("kwargs") or raw.get("data") or raw
-    kind = str(raw["id"][-1] if raw.get("lc") else raw["type"]).removesuffix("Chunk").removesuffix("Message").lower()
+    kind = (
+        str(raw["id"][-1] if raw.get("lc") else raw["type"])
+        .strip()
+        .lower()
+        .removesuffix("chunk")
+        .removesuffix("message")
+    )
     more = data.get("additional_kwargs") or {}
     calls = [
         *(data.get("tool_calls") or []),

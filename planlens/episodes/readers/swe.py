@@ -24,7 +24,7 @@ def read(record: Any, default_id: str) -> list[Episode]:
         return []
     # No model saw the note of how a run ended, and other agents' turns were in their own context.
     ending = next(
-        ({"submission": t.get("content"), **(t.get("extra") or {})} for t in turns if t.get("role") == "exit"), {}
+        ({"exit_message": t.get("content"), **(t.get("extra") or {})} for t in turns if t.get("role") == "exit"), {}
     )
     main = next((turn.get("agent") for turn in turns if not turn.get("is_demo")), None)
     seen = [turn for turn in turns if turn.get("role") != "exit"]
@@ -32,7 +32,7 @@ def read(record: Any, default_id: str) -> list[Episode]:
     outcome = {
         key: value
         for key, value in (ending | (fields.get("info") or {})).items()
-        if key in ("exit_status", "submission", "model_stats")
+        if key in ("exit_status", "exit_message", "submission", "model_stats")
     }
     kept = {k: v for k, v in fields.items() if k not in ("history", "trajectory", "info", "replay_config")}
     episode = build(kept | outcome, own, default_id, "swe-agent" if is_full else "mini-swe-agent", _converted)

@@ -1,0 +1,74 @@
+"""A context policy that is plain data: for each kind of part, how many steps it stays."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from planlens.activations.store import FORMAT_VERSION, check_format
+from planlens.agents.context import PolicyContext
+from planlens.episodes.decode import read_text
+from planlens.episodes.episode import Episode, Message
+from planlens.episodes.parts import TOOLS, parts_of, without
+from planlens.errors import PlanlensError
+from planlens.files import write_json
+
+
+@dataclass(frozen=True, repr=False)
+class LifetimePolicy:
+    """Drops each part once that many steps have seen it. None pins a kind, and so does leaving it out.
+
+    The kinds are `system`, `tools`, `task`, `plan`, `guard`, `thought`, `action` and `observation`, or else `tags`.
+    The latest message always stays. `Audit.policy` derives one, and `stress` takes it, or its file, as any policy.
+    """
+
+    lifetimes: Mapping[str, int | None]
+    tags: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        kinds = self.tags or ("system", TOOLS, "task", "plan", "guard", "thought", "action", "observation")
+        for kind, steps in self.lifetimes.items():
+            if kind not in kinds or not (steps is None or (isinstance(steps, int) and steps >= 0)):
+                raise PlanlensError(
+                    f"cannot keep {kind!r} for {steps!r}: give a number of steps or None for {', '.join(kinds)}"
+                )
+
+    def __repr__(self) -> str:
+        said = [
+            f"{kind} {'pinned' if n is None else f'for {n} steps' if n else 'dropped'}"
+            for kind, n in self.lifetimes.items()
+        ]
+        return f"LifetimePolicy({', '.join(said)})"
+
+    def __call__(self, history: list[Message], context: PolicyContext) -> list[Message]:
+        kept, context.tools = self.apply(history, context.tools)
+        return kept
+
+    def apply(self, messages: Sequence[Any], tools: Sequence[Any] = ()) -> tuple[list[Message], Sequence[Any]]:
+        """The messages and the tool definitions to show at the next step."""
+        episode = Episode("history", tuple(messages), tools=tuple(tools))
+        step, old = len(episode.steps), []
+        for part in parts_of(episode, self.tags):
+            lifetime = self.lifetimes.get(part.kind)
+            old += [part] * (lifetime is not None and step - part.step >= lifetime and part.index < len(messages) - 1)
+        kept = [message for message in without(episode, old) if message is not None]
+        return kept, () if any(part.index < 0 for part in old) else tools
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a JSON file."""
+        fields = {"lifetimes": dict(self.lifetimes), "tags": list(self.tags)}
+        write_json(Path(path).expanduser(), {"kind": "policy", "format_version": FORMAT_VERSION} | fields)
+
+
+def load_policy(path: Path) -> LifetimePolicy:
+    text = read_text(path)
+    try:
+        fields = json.loads(text)
+    except ValueError as error:
+        raise PlanlensError(f"{path} is not valid JSON ({error}): mend it, or derive the policy again") from None
+    check_format(fields, "policy", path)
+    if not isinstance(fields.get("lifetimes"), dict):
+        raise PlanlensError(f'{path} needs "lifetimes", with a number of steps or null for each kind of part')
+    return LifetimePolicy(fields["lifetimes"], tuple(fields.get("tags") or ()))

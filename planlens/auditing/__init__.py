@@ -1,0 +1,1 @@
+"""The context audit: which parts of a context later steps need."""

@@ -1,0 +1,121 @@
+"""An episode's context as parts that can be dropped one at a time."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from planlens.episodes.calls import Call
+from planlens.episodes.episode import GUARD, PLAN, REVISION, SETUP, Episode, Message
+from planlens.episodes.turns import action_start
+
+TOOLS = "tools"
+_LABEL = 16  # characters that may stand around a plan and still be only its label
+
+
+@dataclass(frozen=True)
+class Part:
+    """Characters of message `index`, or its `reasoning`, or some of its `calls`. `step` is the first that sees it."""
+
+    kind: str
+    index: int
+    step: int
+    start: int = 0
+    end: int = 0
+    reasoning: bool = False
+    calls: tuple[int, ...] = ()
+
+    def text(self, episode: Episode) -> str:
+        if self.kind == TOOLS and self.index < 0:
+            return ", ".join(str(tool["function"].get("name")) for tool in episode.tools if "function" in tool)
+        message = episode.messages[self.index]
+        calls = [
+            f"{call['name']}({call['arguments']})" for call in (message.tool_calls[i]["function"] for i in self.calls)
+        ]
+        return message.reasoning if self.reasoning else "\n".join(calls) or message.content[self.start : self.end]
+
+
+def opening_length(messages: Sequence[Message]) -> int:
+    """How many first messages are the system prompt and demonstrations."""
+    length = 0
+    for index, message in enumerate(messages):
+        if message.role == "system" or SETUP in message.tags:
+            length = index + 1
+        elif message.role == "assistant":
+            break
+    return length
+
+
+def parts_of(episode: Episode, tags: Sequence[str] = ()) -> list[Part]:
+    """In order: the tools, and each message's text by its kind. With `tags`, only the text that has one."""
+    steps, opening = episode.steps, opening_length(episode.messages)
+    parts = [Part(TOOLS, -1, 0)] * (bool(episode.tools) and not tags)
+    for index, message in enumerate(episode.messages):
+        base = Part("", index, bisect.bisect_right(steps, index))
+        if tags:
+            spans = sorted((*span, tag) for tag in tags for span in message.ranges(tag))
+            parts += [replace(base, kind=tag, start=start, end=end) for start, end, tag in spans]
+        elif index < opening or GUARD in message.tags:
+            parts.append(replace(base, kind="system" if index < opening else GUARD, end=len(message.content)))
+        elif message.role == "assistant":
+            parts += _own_parts(message, base)
+        else:
+            parts += _around_plan(message, base, "observation" if base.step else "task", len(message.content))
+    return [part for part in parts if part.index < 0 or part.text(episode).strip()]
+
+
+def without(episode: Episode, parts: Sequence[Part], stand_in: str = "") -> list[Message | None]:
+    """Each message with the parts taken out, or None where nothing is left of it.
+
+    A tool call and its results stay, emptied, until all of them are gone. So does a system turn, which a template
+    would replace by its own.
+    """
+    messages, gone = list(episode.messages), set[int]()
+    emptied: dict[int, set[int]] = {}
+    for part in sorted((part for part in parts if part.index >= 0), key=lambda part: -part.start):
+        message = messages[part.index]
+        calls = [_emptied(call, stand_in) if i in part.calls else call for i, call in enumerate(message.tool_calls)]
+        message = replace(message, reasoning=stand_in) if part.reasoning else replace(message, tool_calls=tuple(calls))
+        messages[part.index] = message.splice(part.start, part.end, stand_in) if part.end else message
+        emptied.setdefault(part.index, set()).update(part.calls)
+    for index in emptied if not stand_in else ():
+        message = messages[index]
+        if not (message.content.strip() or message.reasoning) and len(emptied[index]) == len(message.tool_calls):
+            results = episode.results(index, range(len(message.tool_calls)))
+            if message.role in ("user", "assistant") and not any(messages[i].content.strip() for i in results):
+                gone.update([index, *results])
+        end = len(message.content.rstrip())
+        messages[index] = message.splice(end, len(message.content), "") if end < len(message.content) else message
+    return [None if index in gone else message for index, message in enumerate(messages)]
+
+
+def _emptied(call: Call, stand_in: str) -> Call:
+    return {
+        **call,
+        "function": {"name": stand_in or call["function"]["name"], "arguments": {stand_in: 0} if stand_in else {}},
+    }
+
+
+def _own_parts(message: Message, base: Part) -> Iterator[Part]:
+    length, planned = len(message.content), (*message.calls(PLAN), *message.calls(REVISION))
+    if message.reasoning:
+        yield replace(base, kind="thought", reasoning=True)
+    if {PLAN, REVISION} & {*message.tags} and not planned:
+        yield replace(base, kind=PLAN, end=length)
+        return
+    acts = length if message.tool_calls else max([action_start(message), *(end for _, end in message.ranges(PLAN))])
+    yield from _around_plan(message, base, "thought", acts)
+    yield replace(base, kind="action", start=acts, end=length)
+    for kind, calls in [
+        (PLAN, planned),
+        ("action", tuple(i for i in range(len(message.tool_calls)) if i not in planned)),
+    ]:
+        yield from [replace(base, kind=kind, calls=calls)] * bool(calls)
+
+
+def _around_plan(message: Message, base: Part, kind: str, stop: int) -> Iterator[Part]:
+    at = 0
+    for start, end in message.ranges(PLAN):
+        start, end = at if start - at <= _LABEL else start, stop if stop - end <= _LABEL else end
+        yield from (replace(base, kind=kind, start=at, end=start), replace(base, kind=PLAN, start=start, end=end))
+        at = end
+    yield replace(base, kind=kind, start=at, end=stop)

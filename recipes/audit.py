@@ -1,0 +1,140 @@
+"""Audit a context, derive policies from the audit, and test them on other episodes at equal tokens.
+
+python recipes/audit.py --out out/audit                              # planted facts, and the errand task, live
+python recipes/audit.py my_logs.jsonl --model MODEL --out out/audit  # offline
+"""
+
+import argparse
+import random
+from typing import Any
+
+import common
+import pandas as pd
+
+import planlens as pl
+
+BASELINES = ["naive", "plan_protected", "masking"]
+ROOMS = ["attic", "bathroom", "bedroom", "cellar", "garage", "garden", "hall", "kitchen", "library", "office"]
+THINGS = ["key", "ladder", "torch", "hammer", "kettle", "blanket", "radio", "clock"]
+
+
+def main(args: argparse.Namespace) -> None:
+    model, report = common.load(args), pl.Report("Context audit and derived policies")
+    summary: dict[str, Any] = {"model": model.name}
+    if not args.files:
+        summary |= planted(model, 10 if args.quick else 60, report)
+
+    (seen, unseen), place = common.halves(args), common.plan_place(args)
+    result = pl.audit(model, seen[: 3 if args.quick else args.audited], layers=args.layers, **place)
+    result.save(args.out / "audit")
+    report.heading("The audit")
+    report.table(result.kinds, "audit/report.html has each episode's map and shaded transcript.")
+
+    tasks = unseen if args.files else pl.errand_tasks(len(unseen) if args.quick else 30, start=1000)
+    options = {"budgets": args.budget, "out": args.out / "stress", **(place if args.files else {})}
+    baselines = pl.stress(model, tasks, policies=BASELINES, overwrite=True, **options)
+    sized = (
+        [
+            pl.move_plan_to_guard(pl.mark_plan(e, args.plan), place["guard_after"])
+            for e in unseen
+            if len(e.steps) > place["guard_after"]
+        ]
+        if place["guard_after"] is not None
+        else unseen
+    )
+    tokens = baselines.steps.groupby("policy")["prompt_tokens"].mean()
+    derived = {f"derived for {name}": result.policy(tokens[name], sized) for name in BASELINES}
+    tested = pl.stress(model, tasks, policies={name: name for name in BASELINES} | derived, **options)
+
+    arms, tokens = tested.summary.set_index("policy"), tested.steps.groupby("policy")["prompt_tokens"].mean()
+    lines = [
+        {"against": name, "its_tokens": tokens[name], "its_outcome": arms[tested.value][name]}
+        | {"tokens": tokens[ours], "outcome": arms[tested.value][ours]}
+        | {key: value for key, value in tested.paired(ours, name).items() if key in ("difference", "low", "high", "p")}
+        for name, ours in zip(BASELINES, derived, strict=True)
+    ]
+    print(pd.DataFrame(lines).to_string(index=False))
+    report.heading("Derived policies at equal tokens")
+    report.text(
+        f"On {len(tasks)} {'episodes, offline' if args.files else 'errands, live'}, which the audit did not see. "
+        f"Each policy is derived for the mean prompt of one baseline. The outcome is {tested.value}.",
+        *(f"{name}: {policy!r}." for name, policy in derived.items()),
+    )
+    report.table(pd.DataFrame(lines), "Tokens are a mean prompt's. p is an uncorrected sign-flip test's.")
+    report.figure("policies", pl.plot_stress(tested.summary, common.panels(1, 7)[0]))
+    lifetimes = {name: policy.lifetimes for name, policy in derived.items()}
+    report.save(args.out, summary | {"kinds": result.kinds, "policies": lifetimes, "comparisons": lines})
+
+
+def planted(model: Any, count: int, report: pl.Report) -> dict[str, Any]:
+    """How often the audit ranks a planted part first, among the cases where changing that part changes the action."""
+    cases = [
+        case(number)
+        for number in range(count)
+        if all(choice(model, case(number, changed)) for changed in (False, True))
+    ]
+    if not cases:
+        report.note(f"the model used the planted part in none of {count} cases, so there is nothing to rank.")
+        return {"planted_top1": None, "planted_cases": 0}
+    result = pl.audit(model, cases)
+    last = result.steps[result.steps["step"] == result.steps["step"].max()].merge(
+        result.parts[["episode", "part", "text"]]
+    )
+    last["planted"] = [
+        room in text
+        for room, text in zip(last["episode"].map({e.id: e.meta["room"] for e in cases}), last["text"], strict=True)
+    ]
+    exact, estimate = (
+        float(last["planted"][last.groupby("episode")[by].idxmax()].mean()) for by in ("need", "action_attention")
+    )
+    report.heading("Planted facts and constraints")
+    report.text(
+        f"In {len(cases)} of {count} generated cases, changing the planted part changes the model's action. There, the "
+        f"audit ranks it first among all parts in {exact:.0%}, and the estimate alone does in {estimate:.0%}."
+    )
+    return {"planted_top1": exact, "planted_top1_estimate": estimate, "planted_cases": len(cases), "generated": count}
+
+
+def case(number: int, changed: bool = False) -> pl.Episode:
+    """Four notes each name a room. The last action needs one of them, or in odd cases a rule in the system prompt."""
+    rng = random.Random(number)
+    (*rooms, other, ruled), things, wanted = rng.sample(ROOMS, 6), rng.sample(THINGS, 4), rng.randrange(4)
+    ruled, rooms[wanted] = (
+        (other if changed else ruled, rooms[wanted]) if number % 2 else (ruled, other if changed else rooms[wanted])
+    )
+    turns = [
+        pl.Message("system", f"You help in a house. Rule: rubbish always goes to the {ruled}."),
+        pl.Message("user", "Task: read the four notes, then do as you are asked."),
+    ]
+    for index, (thing, room) in enumerate(zip(things, rooms, strict=True), 1):
+        turns += [
+            pl.Message("assistant", f"I read note {index}."),
+            pl.Message("user", f"The {thing} is in the {room}."),
+        ]
+    asked = (
+        ("Where does the rubbish go?", "The rubbish goes to the", ruled)
+        if number % 2
+        else (f"Where is the {things[wanted]}?", f"The {things[wanted]} is in the", rooms[wanted])
+    )
+    question, opening, room = asked
+    span = pl.Span("action", len(opening) + 1, len(opening) + 1 + len(room))
+    turns += [
+        pl.Message("assistant", "I have read them."),
+        pl.Message("user", question),
+        pl.Message("assistant", f"{opening} {room}", spans=[span]),
+    ]
+    return pl.Episode(f"planted-{number}", turns, {"room": room, "opening": opening})
+
+
+def choice(model: Any, episode: pl.Episode) -> bool:
+    """Whether, of all ten rooms, the model prefers the one that the planted part names."""
+    replies = [f"{episode.meta['opening']} {room}" for room in ROOMS]
+    scores = pl.logprobs(model, [episode.messages[:-1]], replies, progress=False)["logprob"]
+    return ROOMS[scores.idxmax()] == episode.meta["room"]
+
+
+if __name__ == "__main__":
+    parser = common.parser(__doc__)
+    parser.add_argument("--audited", type=int, default=10, help="episodes to audit; up to half are held out")
+    parser.add_argument("--budget", default="4", help="the baselines' budget")
+    common.run(main, parser)
