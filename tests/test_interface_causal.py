@@ -147,5 +147,6 @@ def test_an_audit_equals_plain_passes(subject):
     eager.set_attn_implementation("eager")
     with torch.no_grad():
         patterns = torch.cat(eager(torch.tensor([ids + reply]), output_attentions=True).attentions)[..., span].sum(-1)
+    patterns = patterns[{3: slice(1, 3), 30: slice(10, 23)}[model.n_layers]]
     shares = [patterns[..., len(ids) - 1], patterns[..., len(ids) - 1 : -1].mean(-1)]
     np.testing.assert_allclose([line.state_attention, line.action_attention], [x.mean() for x in shares], atol=1e-4)

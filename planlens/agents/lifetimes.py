@@ -37,7 +37,7 @@ class LifetimePolicy:
 
     def __repr__(self) -> str:
         said = [
-            f"{kind} {'pinned' if n is None else f'for {n} steps' if n else 'dropped'}"
+            f"{kind} {'pinned' if n is None else f'for {n} step' + 's' * (n > 1) if n else 'dropped'}"
             for kind, n in self.lifetimes.items()
         ]
         return f"LifetimePolicy({', '.join(said)})"

@@ -1,5 +1,6 @@
 """Running an audit: the estimate for every part, and exact checks of the parts that it ranks highest."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -135,21 +136,14 @@ def _estimate(model: Model, cases: Sequence[Case], tables: Sequence[pd.DataFrame
             f'the attention of {model.name} cannot be read: measure every part exactly with check="all" (--check all)'
         )
     trees = [Tree([prompt for step in range(case.steps) for prompt in case.labelled(step)]) for case in cases]
-    reading = Reading([("heads", layer) for layer in range(model.n_layers)], 1 + max(len(case.parts) for case in cases))
+    # Early layers attend broadly, whatever matters, and the last ones add nothing to the ranking.
+    first, stop = model.n_layers // 3, math.ceil(0.75 * model.n_layers)
+    reading = Reading([("heads", layer) for layer in range(stop)], 1 + max(len(case.parts) for case in cases))
     with token_bar(sum(map(len, trees)), "estimate", progress) as bar:
         for table, readout in zip(tables, model.read(trees, reading, bar.update), strict=True):
-            shares = pooled(readout.extras["attention"])
+            shares = readout.extras["attention"][:, first:].mean(axis=(1, 2))
             for row, name in enumerate(("state_attention", "action_attention")):
                 table[name] = shares[2 * table["step"] + row, table["part"] + 1]
-
-
-def pooled(attention: np.ndarray) -> np.ndarray:
-    """From `[row, layer, head, part]` to `[row, part]`."""
-    import os
-
-    if os.environ.get("DUMP"):
-        np.save(os.environ["DUMP"] + str(len(os.listdir("/tmp/att"))), attention)
-    return attention.mean(axis=(1, 2))
 
 
 def _check(

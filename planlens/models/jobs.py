@@ -27,8 +27,9 @@ FINAL: Tap = ("resid", FINAL_NORM)
 class Reading:
     """What a run gives for each prompt: the states at `taps`, or else summaries of them made beside the model.
 
-    With `spans`, each head's attention to the tokens labelled 0 to `spans` − 1. With `writes`, what each part
-    adds to the last tap along `onto`, or along the difference of each pair of prompts.
+    With `spans`, each head's attention to the tokens labelled 0 to `spans` − 1, for which the taps must hold the heads
+    of every layer up to the last. With `writes`, what each part adds to the last tap along `onto`, or along the
+    difference of each pair of prompts.
     """
 
     taps: list[Tap]
