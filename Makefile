@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install alfworld demo test test-remote lint
+.PHONY: install alfworld demo test test-remote lint bench
 
 install: $(INSTALLED)
 
@@ -30,3 +30,8 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Needs the test data, and an otherwise idle machine. The first table is replay beside other scripts and the floor.
+BENCHMARKS ?= replay_speed scaling agent_prefill causal companion_overhead audit_estimate reading probe_sweep memory
+bench: $(INSTALLED)
+	for name in $(BENCHMARKS); do echo; echo $$name; $(BIN)/python benchmarks/$$name.py || exit; done

@@ -25,7 +25,7 @@ _HOMES = {
     "probes.fit": ["fit_probe"],
     "probes.evaluate": ["evaluate_probe"],
     "probes.transfer": ["map_probe", "transfer_probe"],
-    "report.probe_plots": ["plot_probe_sweep", "plot_reliability"],
+    "probes.plots": ["plot_probe_sweep", "plot_reliability"],
     "report.page": ["Report"],
     "report.plots": ["plot_decay", "plot_heatmap", "plot_layers"],
     "environments.base": ["Environment", "Observation"],
@@ -36,26 +36,25 @@ _HOMES = {
     "serving.endpoint": ["Endpoint"],
     "agents.context": ["PolicyContext"],
     "agents.estimate": ["dry_run_stress"],
-    "agents.results": ["Stress", "load_stress"],
-    "report.stress": ["plot_stress"],
+    "agents.results": ["load_stress"],
+    "agents.page": ["plot_stress"],
     "agents.experiment": ["record", "stress"],
     "edits.kinds": ["Ablate", "Add", "Hide", "Patch", "Project"],
-    "causal.heads": ["HeadAttribution", "attribute_heads", "patch_heads"],
-    "causal.carry": ["CarryOver", "carry_over"],
+    "causal.heads": ["attribute_heads", "patch_heads"],
+    "causal.carry": ["carry_over"],
     "causal.steering": ["steer"],
-    "report.causal_plots": ["plot_carry_over", "plot_heads", "plot_steering"],
+    "causal.plots": ["plot_carry_over", "plot_heads", "plot_steering"],
     "companion.verdict": ["MonitorContext", "Verdict"],
     "companion.monitors": ["Cascade", "RepetitionMonitor", "StepLimit"],
     "companion.llm": ["LLMMonitor"],
     "companion.probe": ["ProbeMonitor"],
-    "companion.watch": ["Check", "Companion"],
+    "companion.watch": ["Companion"],
     "companion.scan": ["scan"],
-    "companion.training": ["CompanionTraining", "train_companion"],
-    "agents.comparison": ["CompanionComparison", "compare_companions"],
+    "companion.training": ["train_companion"],
+    "agents.comparison": ["compare_companions"],
     "environments.suite": ["companion_tasks"],
     "episodes.io": ["iter_episodes", "read_episodes", "write_episodes"],
     "auditing.measure": ["audit"],
-    "auditing.results": ["Audit"],
     "agents.lifetimes": ["LifetimePolicy"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
@@ -64,24 +63,25 @@ __all__ = sorted(_MODULES)
 if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists together
     from planlens.activations.cache import Activations, load_activations
     from planlens.agents.agent import Agent
-    from planlens.agents.comparison import CompanionComparison, compare_companions
+    from planlens.agents.comparison import compare_companions
     from planlens.agents.context import PolicyContext
     from planlens.agents.estimate import dry_run_stress
     from planlens.agents.experiment import record, stress
     from planlens.agents.lifetimes import LifetimePolicy
-    from planlens.agents.results import Stress, load_stress
+    from planlens.agents.page import plot_stress
+    from planlens.agents.results import load_stress
     from planlens.auditing.measure import audit
-    from planlens.auditing.results import Audit
-    from planlens.causal.carry import CarryOver, carry_over
-    from planlens.causal.heads import HeadAttribution, attribute_heads, patch_heads
+    from planlens.causal.carry import carry_over
+    from planlens.causal.heads import attribute_heads, patch_heads
+    from planlens.causal.plots import plot_carry_over, plot_heads, plot_steering
     from planlens.causal.steering import steer
     from planlens.companion.llm import LLMMonitor
     from planlens.companion.monitors import Cascade, RepetitionMonitor, StepLimit
     from planlens.companion.probe import ProbeMonitor
     from planlens.companion.scan import scan
-    from planlens.companion.training import CompanionTraining, train_companion
+    from planlens.companion.training import train_companion
     from planlens.companion.verdict import MonitorContext, Verdict
-    from planlens.companion.watch import Check, Companion
+    from planlens.companion.watch import Companion
     from planlens.edits.kinds import Ablate, Add, Hide, Patch, Project
     from planlens.environments.alfworld import alfworld_tasks
     from planlens.environments.base import Environment, Observation
@@ -98,13 +98,11 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.primitives import capture, generate, logprobs
     from planlens.probes.evaluate import evaluate_probe
     from planlens.probes.fit import fit_probe
+    from planlens.probes.plots import plot_probe_sweep, plot_reliability
     from planlens.probes.probe import Probe, load_probe
     from planlens.probes.transfer import map_probe, transfer_probe
-    from planlens.report.causal_plots import plot_carry_over, plot_heads, plot_steering
     from planlens.report.page import Report
     from planlens.report.plots import plot_decay, plot_heatmap, plot_layers
-    from planlens.report.probe_plots import plot_probe_sweep, plot_reliability
-    from planlens.report.stress import plot_stress
     from planlens.runs.estimate import dry_run
     from planlens.runs.merge import merge_runs
     from planlens.runs.replay import replay

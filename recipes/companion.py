@@ -127,7 +127,7 @@ def extra_passes(agent: pl.Agent, probe: pl.Probe) -> int:
     return counts[1] - counts[0]
 
 
-def agreement(result: pl.CompanionComparison) -> float:
+def agreement(result: Any) -> float:
     same = []
     for episode in result.episodes["llm"]:
         actions = [line["action"] for line in episode.meta["log"]]

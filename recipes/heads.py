@@ -7,6 +7,7 @@ python recipes/heads.py my_logs.jsonl --model MODEL --out out/heads
 """
 
 import argparse
+from typing import Any
 
 import common
 
@@ -52,7 +53,7 @@ def main(args: argparse.Namespace) -> None:
     report.save(args.out, summary | {key: summary["difference"][key] for key in ("reconstruction_error", "top3_share")})
 
 
-def attention_by_step(result: pl.HeadAttribution) -> object:
+def attention_by_step(result: Any) -> Any:
     (ax,) = common.panels(1)
     for layer, head in result.top(3):
         rows = result.writes[

@@ -8,6 +8,7 @@ from helpers import Counting, Scripted, chat_ids, short_episode, step_prefixes, 
 from test_plans import with_plan_tool
 
 import planlens as pl
+from planlens.auditing.results import Audit
 from planlens.episodes.parts import parts_of
 
 
@@ -64,7 +65,7 @@ def test_a_derived_policy_keeps_to_its_tokens_and_goes_through_the_stress_test(m
 def test_the_policy_keeps_what_is_needed_most_for_its_tokens(model, exact):
     steps = exact.steps.assign(delta_logprob=-1e-3, control_delta_logprob=-9.0)
     steps.loc[(steps["kind"] == "plan") | ((steps["kind"] == "action") & (steps["age"] <= 2)), "delta_logprob"] = -5
-    result = pl.Audit(exact.parts, steps, [], exact.provenance, exact._episodes, model.template)
+    result = Audit(exact.parts, steps, [], exact.provenance, exact._episodes, model.template)
     kinds = result.kinds.set_index("kind")
     assert list(kinds["steps_needed"][["plan", "action", "task"]]) == [kinds["oldest"]["plan"], 2, 0]
     wanted = pl.LifetimePolicy(dict.fromkeys(kinds.index, 0) | {"plan": None, "action": 2})

@@ -24,6 +24,7 @@ from helpers import (
 from scipy import stats
 
 import planlens as pl
+from planlens.causal.carry import CarryOver
 from planlens.causal.steering import FLUENT_TEXT
 from planlens.models import editing
 
@@ -250,7 +251,7 @@ def test_carry_over_is_claimed_only_where_behaviour_follows_the_plan():
             labels = {"span": "plan", "offset": offset, "task_id": task, "episode": task, "logprob_visible": 0.0}
             lines.append(labels | {"text": "plan", "logprob_late": 5 + value, "logprob_always": 3.0})
             lines.append(labels | {"text": "swap", "logprob_late": 2.0, "logprob_always": 0.0})
-    result = pl.CarryOver(pd.DataFrame(lines), {"seed": 0})
+    result = CarryOver(pd.DataFrame(lines), {"seed": 0})
     np.testing.assert_allclose(result.behaviour["follows"], [values.mean() for values in follows.values()])
     exact = stats.permutation_test((follows[3],), np.mean, permutation_type="samples", n_resamples=np.inf).pvalue
     assert result.behaviour["p"][1] == pytest.approx(exact) and result.verdicts[0].endswith("swapped one at +2.")

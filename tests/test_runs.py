@@ -170,7 +170,7 @@ def test_the_report_of_the_smallest_run(model, tmp_path):
 
 
 def test_the_reports_sentences_follow_the_numbers():
-    from planlens.report.decay import findings
+    from planlens.runs.page import findings
 
     def said(strip, empty, noise):
         lines = [

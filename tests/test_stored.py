@@ -7,6 +7,7 @@ import pandas as pd
 from helpers import short_episode
 
 import planlens as pl
+from planlens.agents.lifetimes import load_policy
 
 V1 = Path(__file__).parent / "stored" / "v1"
 
@@ -38,3 +39,7 @@ def test_stress_tests():
         summary, saved = pl.load_stress(V1 / name).summary, pd.read_csv(V1 / name / "policies.csv")
         pd.testing.assert_frame_equal(summary[saved.columns], saved, check_dtype=False)
     assert [len(episode.steps) for episode in pl.load_stress(V1 / "stress").episodes] == [5] * 4
+
+
+def test_a_policy():
+    assert load_policy(V1 / "policy.json") == pl.LifetimePolicy({"plan": None, "thought": 0, "observation": 2})

@@ -189,7 +189,7 @@ class Stress:
 
     def save(self, out: str | os.PathLike[str]) -> None:
         """Write the tables and `report.html` to a folder."""
-        from planlens.report.stress import write_stress_report
+        from planlens.agents.page import write_stress_report
 
         write_stress_report(self, Path(out).expanduser())
 

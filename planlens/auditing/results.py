@@ -131,7 +131,7 @@ class Audit:
 
     def save(self, out: str | os.PathLike[str], *, policy: LifetimePolicy | None = None) -> None:
         """Write the tables and `report.html` to a folder, and `policy.json` if a policy is given."""
-        from planlens.report.audit import write_audit
+        from planlens.auditing.page import write_audit
 
         write_audit(self, policy, Path(out).expanduser())
 

@@ -181,7 +181,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 
 def write_outputs(run: Run, folder: Folder) -> None:
-    from planlens.report.decay import write_decay_report
+    from planlens.runs.page import write_decay_report
 
     write_csv(folder.path / "signal.csv", run.signal)
     if len(run.signal):  # a shard may be left with no episode

@@ -1,0 +1,59 @@
+"""Imports run one way, and the docs keep up with the code."""
+
+import ast
+import re
+import runpy
+
+from helpers import ROOT
+
+import planlens as pl
+
+ORDER = re.findall(
+    r"\w+",
+    """version errors hashing files layers progress stats episodes environments prompts conditions models activations
+    pairing report probes edits primitives runs serving companion agents causal auditing cli __main__""",
+)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "planlens").rglob("*.py"):
+        own = path.relative_to(ROOT).with_suffix("").parts[1]
+        for package, *inner in imports(path) if own != "__init__" else ():
+            assert package not in ("nnsight", "transformer_lens") or own == "models", path
+            if package == "planlens":
+                assert ORDER.index(inner[0] if inner else "cli") <= ORDER.index(own), (path, inner)
+
+
+def test_the_reference_is_current_and_names_everything():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert text == runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"](), "run docs/make_reference.py"
+    assert sorted(re.findall(r"^- `(\w+)", text, re.MULTILINE)) == pl.__all__
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (
+                page,
+                anchor,
+            )
+
+
+def test_the_tutorial_runs_on_a_real_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
+        exec(block, names)
+    assert (tmp_path / "replay/report.html").exists() and len(names["result"].compare()) == 1
+    assert [check.status in ("ON_TRACK", "DEGRADED") and not check.fault for check in names["watch"].log] == [True] * 3
