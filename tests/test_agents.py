@@ -86,6 +86,8 @@ def test_a_full_window_ends_only_the_episodes_that_fill_it(tokenizer):
         ("Look.", True, "Look"),
         ("The transaction: failed", True, None),
         ("Action:", True, None),
+        ("**Action:**\n", False, None),
+        *((f"Action: {text}", True, text) for text in ("cd ..", "git add .", "*.py", 'echo "hi"', '"a" or "b"')),
         ("", True, None),
     ],
 )

@@ -216,6 +216,8 @@ def test_an_offline_sweep_against_plain_hooks(hf, model, tokenizer, tmp_path):
     line, random = table.iloc[-2], table.iloc[-1]
     assert line["change"] == pytest.approx(np.mean(changes), abs=1e-3) and abs(random["change"] - line["change"]) > 0.01
     assert line["damage"] == pytest.approx(-change(text[:4], text[4:]).mean(), abs=1e-3)
+    with pytest.raises(pl.PlanlensError, match="touches no token"):
+        pl.steer(model, RECORDS[:1], V, layers=0, strengths=1, at="span:plna")
     with pytest.raises(pl.PlanlensError, match="has changed"):
         pl.steer(model, RECORDS[:1], -V, layers=[0, 1], strengths=[0, 0.5], out=tmp_path)
 
@@ -231,6 +233,8 @@ def test_a_live_sweep_through_heads_and_gated_by_a_probe(model, tmp_path):
         "edited"
     ].mean() < 1
     assert (steered["action"] != plain["action"]).any() and "success" in table
+    with pytest.raises(pl.PlanlensError, match="has changed"):
+        pl.steer(model, pl.errand_tasks(4), probe, **options | {"heads": [(0, 1), (1, 3)]})
     free = pl.steer(
         pl.Agent(model, max_new_tokens=3, guard_after=None),
         Counting("a"),

@@ -31,7 +31,8 @@ def test_attached_to_a_users_batch_it_adds_no_pass_and_changes_no_token(shape, u
             hf.generate(torch.tensor([[5, 6]]), max_new_tokens=1)
             assert seen.states == [None] and seen.verdicts[0].status == "UNKNOWN"
             output = hf.generate(**options)
-    assert torch.equal(output, plain) and len(passes) == 2 * (plain.shape[1] - 30) + 1
+            hf(output)
+    assert torch.equal(output, plain) and len(passes) == 2 * (plain.shape[1] - 30) + 2
     for prompt, row, state in zip(PROMPTS, output[:, 30:-1].tolist(), seen.states, strict=True):
         new = row[: [*row, end].index(end)]
         if new:

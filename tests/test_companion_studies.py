@@ -95,6 +95,7 @@ def test_labels_from_a_model_a_file_and_a_rule_are_compared(training, model, tmp
         looping_episodes(),
         labels=[pl.LLMMonitor(judge, every=1), "loop", file],
         states=training.states,
+        window=3,
         layers=[2],
     )
     both = result.labels.dropna(subset="model-labelled")

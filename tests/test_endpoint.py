@@ -101,7 +101,11 @@ def mock(monkeypatch):
 
 
 def test_rate_limits_are_waited_out(mock):
-    episode = mock((429, {}, {"Retry-After": "7"}), (503, {}, {}), says("Action: up\nObservation: made up"))
+    episode = mock(
+        (429, {}, {"Retry-After": "7"}),
+        (504, {"error": "the request took too long"}, {}),
+        says("Action: up\nObservation: made up"),
+    )
     assert episode.meta["outcome"] == "success" and episode.messages[2].content == "Action: up"
     assert mock.waits == [0, 7, 2] and mock.requests[0][0] == f"Bearer {KEY}"
 

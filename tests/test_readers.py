@@ -148,7 +148,7 @@ def test_what_real_files_say_beside_their_messages(data):
 
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 EXPECTED = (
-    pl.Message("user", "Go.[image]"),
+    pl.Message("user", "Go.\n[image]"),
     pl.Message("assistant", "", reasoning="Hm.", tool_calls=[CALL]),
     pl.Message("tool", "Done.", tool_call_id="c"),
 )
@@ -268,3 +268,68 @@ def test_a_users_own_reader_and_a_forced_format(tmp_path):
     ]:
         with pytest.raises(pl.PlanlensError, match=message):
             pl.read_episodes(tmp_path / "log.jsonl", format)
+
+
+U, A = turn("user", "q"), turn("assistant", "a")
+ITEM = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "a"}]}
+AI, RESULT = {"type": "ai", "content": "a"}, {"type": "tool", "content": "r"}
+
+
+def logged(role, content, **more):
+    return {"type": role, "sessionId": "s", "message": {"role": role, "content": content, **more}}
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([[U | {"task_id": 1}, A | {"task_id": 1}, U | {"task_id": 2}, A | {"task_id": 2}]], [["q", "a"]] * 2),
+        ([{"model": "m", "few_shot": [U], "results": [{"messages": [U, A]}]}], [["q"], ["q", "a"]]),
+        (
+            [[U, turn("tool", ["a.py", 2]), turn("tool", {"type": "file", "text": "t"})]],
+            [["q", '["a.py", 2]', '{"type": "file", "text": "t"}']],
+        ),
+        ([{"output": [ITEM], "input": "q", "instructions": "s"}], [["s", "q", "a"]]),
+        (
+            [
+                {
+                    "request": {"input": [U]},
+                    "response": {"object": "response", "output": [{"type": "web_search_call"}, ITEM]},
+                }
+            ],
+            [["q", "a"]],
+        ),
+        ([{"body": {"messages": [U]}, "response": {"body": {"choices": [{"message": A}]}}}], [["q", "a"]]),
+        (
+            [{"prompt": [U], "completion": "a"}, {"messages": [U, A], "response": "a", "choices": [{"label": "A"}]}],
+            [["q", "a"]] * 2,
+        ),
+        (
+            [{"bot": {"messages": [AI]}}, {"tools": {"messages": [RESULT], "todos": []}}, {"bot": {"messages": [AI]}}],
+            [["a", "r", "a"]],
+        ),
+        ([{"values": {"messages": [AI]}, "metadata": {"writes": {"agent": {"messages": [AI]}}}}], [["a"]]),
+        ([[U | {"tool_calls": "null"}, {"role": "assistant"}]], [["q", ""]]),
+        (
+            [
+                {"type": "summary", "leafUuid": "x"},
+                logged("user", "q"),
+                logged("assistant", [{"type": "text", "text": "a"}], type="message"),
+                logged("assistant", [{"type": "tool_use", "id": 0, "name": "f"}], type="message"),
+                {"type": "system", "content": "Compacted", "sessionId": "s"},
+                logged("user", [{"type": "tool_result", "tool_use_id": 0, "content": "r"}]),
+                logged("assistant", "b", type="message"),
+            ],
+            [["q", "a", "r", "b"]],
+        ),
+    ],
+)
+def test_other_shapes_of_log(lines, expected, tmp_path):
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, lines)))
+    episodes = pl.read_episodes(tmp_path / "log")
+    assert [[m.content for m in episode.messages] for episode in episodes] == expected and not episodes.unreadable
+
+
+def test_a_react_log_keeps_lines_that_look_like_banners(tmp_path):
+    seen = "Observation 1: head\n########\nbody\nCorrect answer: quoted"
+    (tmp_path / "log").write_text(f"[INFO] start\nQuestion: q\nThought 1: t\nAction 1: a\n{seen}\nAction 2: b")
+    assert pl.read_episodes(tmp_path / "log")[0].messages[3].content == seen

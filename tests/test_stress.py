@@ -13,6 +13,7 @@ from scipy import stats as reference
 import planlens as pl
 from planlens import stats
 from planlens.agents.context import Arm, Budget, PolicyContext, apply_policy
+from planlens.agents.experiment import Experiment
 from planlens.agents.policies import BUILT_IN
 from planlens.agents.sweep import threshold_for
 
@@ -244,3 +245,63 @@ def test_a_dry_run_loads_nothing_and_is_near_the_truth(folder, model):
     assert not lazy._is_ready and list(cost["calls"]) == [60, 60]
     np.testing.assert_allclose(cost["prompt_tokens"], steps["prompt_tokens"].sum(), rtol=0.05)
     assert list(pl.dry_run_stress(lazy, [short_episode()], policies="naive")["calls"]) == [4, 4]
+
+
+KEEP = 1
+
+
+def by_constant(history, context):
+    return history[-KEEP:]
+
+
+class Window:
+    def __init__(self, count):
+        self.count = count
+
+    def keep(self, history, context):
+        return history[-self.count :]
+
+
+def test_what_a_policy_a_companion_or_a_task_depends_on_decides_whether_it_resumes(tmp_path, monkeypatch):
+    def constant(count):
+        monkeypatch.setitem(globals(), "KEEP", count)
+        return {"policies": by_constant}
+
+    changes = [
+        constant,
+        lambda n: {"policies": Window(n).keep},
+        lambda n: {"policies": {"mine": functools.partial(keep_last, count=np.int64(n))}},
+        lambda n: {"companion": pl.Companion(pl.Cascade(pl.RepetitionMonitor(n), pl.StepLimit(0)))},
+        lambda n: {"goal": n},
+    ]
+    for index, change in enumerate(changes):
+
+        def run(n, change=change, out=tmp_path / str(index)):
+            given = change(n)
+            agent = pl.Agent(Scripted(lambda chat: "Action: up"), companion=given.get("companion"))
+            experiment = Experiment(agent, Counting("a", given.get("goal", 2)), None, 1, None, None, 0)
+            experiment.run(experiment.sweep(given.get("policies", "naive"), 4), out, 1, False, False)
+            return len(agent.model.seen)
+
+        assert run(1) > 0 == run(1)
+        with pytest.raises(pl.PlanlensError, match="different run"):
+            run(2)
+
+
+def test_the_plan_comes_back_before_messages_that_a_policy_copied():
+    def copying(history, context):
+        opening, _, recent = context.split(history)
+        return context.with_plan([message.to_dict() for message in opening + recent])
+
+    assert last_prompt(copying)[0] == ["SYSTEM", *EXCHANGE, *RECENT]
+
+
+def test_built_in_policies_under_other_names(model, probe):
+    policies = {"full": "none", "gate": "probe_gated", "clock": "timer"}
+    summary = pl.stress(model, [short_episode()], policies=policies, probe=probe, threshold=1e9).summary
+    assert list(summary["delta_logprob"][:2]) == pytest.approx([0, 0], abs=1e-4) and list(summary["reinjections"]) == [
+        0,
+        0,
+        1,
+        1,
+    ]

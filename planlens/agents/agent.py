@@ -17,9 +17,10 @@ FORMAT = "Reply with two lines:\nThought: your reasoning, in a sentence or two\n
 REMINDER = 'Your reply had no command. End it with a line that starts with "Action:".'
 PATIENCE = 3  # unreadable replies in a row that end an episode
 
-_LABEL = r"(?:^[ \t>*#]*|(?<=[.!?] ))action(?: \d+)?\**:\**\s*"
-ACTION_WRITTEN = re.compile(_LABEL + r"[^\s*][^\n]*(?=\n)", re.IGNORECASE | re.MULTILINE)
-_ACTION = re.compile(_LABEL + r"[`\"']*([^\s*`][^\n]*?)[ \t.`\"'*]*$", re.IGNORECASE | re.MULTILINE)
+_LABEL = r"(?:^[ \t>*#]*+|(?<=[.!?] ))action(?: \d+)?\**:\**+\s*+"
+ACTION_WRITTEN = re.compile(_LABEL + r"\S[^\n]*(?=\n)", re.IGNORECASE | re.MULTILINE)
+_ACTION = re.compile(_LABEL + r"(\S[^\n]*)", re.IGNORECASE | re.MULTILINE)
+_DRESSED = re.compile(r"""(?P<mark>\*\*|[`"'])(?P<inner>(?:(?!(?P=mark)).)+)(?P=mark)\.?|(?P<sentence>.*[\w\]])\.""")
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,10 @@ def find_action(reply: str, choices: Sequence[str], finished: bool) -> tuple[int
     if "<think>" in reply[start:]:
         return None
     if match := _ACTION.search(reply[start:]):
-        whole = finished or "\n" in reply[start + match.end() :]
-        return (start + match.start(1), start + match.end(1)) if whole else None
+        text, first = match[1].rstrip(), start + match.start(1)
+        dressed = None if text.lower() in map(str.lower, choices) else _DRESSED.fullmatch(text)  # quotes, a full stop
+        begin, end = dressed.span("inner" if dressed["inner"] else "sentence") if dressed else (0, len(text))
+        return (first + begin, first + end) if finished or "\n" in reply[start + match.end() :] else None
     bare = reply[start:].strip(" \n.")
     if finished and bare and bare.lower() in (choice.lower() for choice in choices):
         return reply.index(bare, start), reply.index(bare, start) + len(bare)

@@ -126,7 +126,7 @@ def compare_companions(
     """Play the tasks with no companion, and under each of `companions`, with the same seeds.
 
     Args:
-        random_like: The name of an arm. It adds `random`, which intervenes in the same way and as often, at random
+        random_like: The name of an arm. It adds `random`, which intervenes in the same mode and as often, at random
             steps.
         judge: A model that rates each run from 0 to 10. Its ratings count only if it tells the tasks' solutions from
             looping runs, with an AUROC of at least 0.8. The other arguments are those of `stress`.

@@ -106,17 +106,21 @@ class PolicyContext:
         cut = starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
         return messages[:opening], messages[opening:cut], messages[cut:]
 
-    def with_plan(self, kept: Sequence[Message]) -> list[Message]:
+    def with_plan(self, kept: Sequence[Any]) -> list[Message]:
         """`kept` with the plan's messages back in their places. If any was missing, that is a re-injection."""
-        if not self._lacks_plan(kept):
-            return list(kept)
+        result = list(map(Message.from_dict, kept))
+        if not self._lacks_plan(result):
+            return result
         self._notes["reinjected"] = True
-        places, result = {id(message): i for i, message in enumerate(self._history)}, list(kept)
+        places = {id(message): i for i, message in enumerate(self._history)}
         for unit in _units(self._history):
             for message in unit if any(m.texts(PLAN) or GUARD in m.tags for m in unit) else ():
-                if not any(message is other for other in result):
-                    later = (i for i, other in enumerate(result) if places.get(id(other), -1) > places[id(message)])
-                    result.insert(next(later, len(result)), message)
+                if not any(other is message or (id(other) not in places and other == message) for other in result):
+                    # A message that the policy made or changed has no known place, and stays after the plan.
+                    earlier = [
+                        i + 1 for i, other in enumerate(result) if places.get(id(other), np.inf) < places[id(message)]
+                    ]
+                    result.insert(max([opening_length(result), *earlier]), message)
         return result
 
     def gate(self, messages: Sequence[Message]) -> bool:
@@ -170,7 +174,7 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
     opening, _, recent = context.split(history)
     has_plan = any(message.texts(PLAN) for message in history)
     return chat, context._notes | {
-        "edited": bool(chat.edits),
+        "asked_to_edit": bool(chat.edits),
         "has_plan": has_plan,
         "plan_outside_budget": context._lacks_plan(opening + recent),
         "plan_shown": has_plan and not context._lacks_plan(chat.messages),

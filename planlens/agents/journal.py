@@ -110,6 +110,8 @@ class Journal:
             for record in read_records(path / name):
                 if changed:
                     raise PlanlensError(f"{path} holds a different run (other {', '.join(changed)}): {_CURE}")
+                if record["meta"].get("outcome") in ERRORS:  # its task may have been mended since
+                    continue
                 if keys.get(record["id"]) != record["meta"]["key"]:
                     raise PlanlensError(
                         f"{path} holds a different run: its episode {record['id']!r} is missing from this one, "

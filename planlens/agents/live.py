@@ -6,6 +6,7 @@ from typing import Any
 
 from planlens.agents.agent import Agent
 from planlens.agents.context import Arm
+from planlens.agents.identity import describe_code
 from planlens.agents.journal import Record
 from planlens.agents.loop import Play
 from planlens.agents.sweep import Subject
@@ -35,7 +36,9 @@ def live_subjects(agent: Agent, listen: Callable[[], Listen | None], tasks: Any,
         Subject(
             task.id + f", run {run}" * bool(run),
             task.id,
-            digest(task.id, task.instructions, dict(task.meta), task.plan, task.guard_after, task.mode),
+            digest(
+                task.id, task.instructions, dict(task.meta), task.plan, task.guard_after, task.mode, describe_code(task)
+            ),
             {"environment": task.id, "run": run},
             functools.partial(_play, agent, listen, task, derive_seed(seed, task.id, run)),
         )

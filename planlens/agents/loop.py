@@ -116,7 +116,11 @@ class Play:
                 asdict(check) | ({"discarded": self._messages[-1].content} if check.response == "redo" else {})
             )
         self._whisper = (check.guidance or "") if check.response == "whisper" else ""
-        line = {"step": step, "action": action, "readable": action is not None} | line | {"extra_tokens": extra}
+        line = (
+            {"step": step, "action": action, "readable": action is not None}
+            | line
+            | {"extra_tokens": extra, "edited": answers[-1].edited}
+        )
         costs = ("prompt_tokens", "new_tokens", *["seconds"] * bool(self._watch))
         line |= {name: sum(getattr(answer, name) for answer in answers) for name in costs}
         self._log.append(line | ({"checks": checks} if self._watch else {}))

@@ -55,7 +55,12 @@ def _scored(episode: Episode, seed: int, server: Server, arm: Arm) -> Player[Rec
             chat, done = yield from apply_policy(context, step, messages[:index])
             line |= done
             answer = yield Score(chat=chat, is_step=True, reply=messages[index])
-            line |= {"prompt_tokens": answer.prompt_tokens, "new_tokens": answer.new_tokens, "logprob": answer.logprob}
+            line |= {
+                "prompt_tokens": answer.prompt_tokens,
+                "new_tokens": answer.new_tokens,
+                "logprob": answer.logprob,
+                "edited": answer.edited,
+            }
         except ContextFull:
             line["context_full"] = True
         log.append(line)

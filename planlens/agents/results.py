@@ -19,7 +19,7 @@ from planlens.episodes.io import read_episodes
 from planlens.errors import PlanlensError
 
 ARM = ["policy", "budget"]
-_FLAGS = ("has_plan", "plan_outside_budget", "plan_shown", "reinjected")
+_FLAGS = ("has_plan", "plan_outside_budget", "plan_shown", "reinjected", "asked_to_edit", "edited")
 
 
 class Stress:
@@ -91,9 +91,7 @@ class Stress:
             line = {"policy": policy, "budget": budget, "tasks": len(means), "episodes": len(played)}
             line |= zip((self.value, "low", "high"), estimate(means, self._seed), strict=True)
             if "correct" in steps:
-                line["step_accuracy"] = (
-                    steps["correct"].mask(~steps["readable"].astype(bool), False).astype(float).mean()
-                )
+                line["step_accuracy"] = _right(steps).mean()
             line |= usable[["tokens", "reinjections"]].mean().to_dict()
             if self.is_live:
                 line |= {name: int((played["outcome"] == name).sum()) for name in OUTCOMES[1:]}
@@ -143,7 +141,7 @@ class Stress:
             line["accuracy"] = (fired == evicted).mean()
             line["auroc"] = roc_auc_score(evicted, -rows["gate_value"]) if evicted.nunique() == 2 else np.nan
             if "correct" in rows:
-                right = rows["correct"].eq(True)
+                right = _right(rows)
                 line |= {
                     "right_when_fired": right[evicted & fired].mean(),
                     "right_when_quiet": right[evicted & ~fired].mean(),
@@ -172,9 +170,18 @@ class Stress:
         return found
 
     @property
+    def idle_edits(self) -> list[str]:
+        """The policies that asked for edits which then changed nothing."""
+        ever = self.steps.groupby("policy")[["asked_to_edit", "edited"]].any()
+        return list(ever.index[ever["asked_to_edit"] & ~ever["edited"]])
+
+    @property
     def notes(self) -> list[str]:
         """What to know before trusting the tables."""
         notes = self.faults + [
+            f"the edits of {name!r} never touched a token: check where they act" for name in self.idle_edits
+        ]
+        notes += [
             f"the gate of {line.policy} fired on {line.firing_rate:.0%} of steps at {line.budget}, so it hardly chooses"
             for line in self.gate.itertuples()
             if not 0.05 <= line.firing_rate <= 0.95
@@ -212,6 +219,11 @@ class Stress:
             line |= {"p_mcnemar": stats.mcnemar(gained, lost)}
             line["low"], line["high"] = stats.paired_shares(gained, lost, len(means))
         return line | {"tasks": len(means), "p": stats.sign_flip(means, self._seed)}
+
+
+def _right(steps: pd.DataFrame) -> pd.Series:
+    """An unreadable step is wrong, and one that the environment did not mark is left out."""
+    return steps["correct"].mask(~steps["readable"].astype(bool), False).astype(float)
 
 
 def _arm(table: pd.DataFrame, policy: str, budget: str) -> pd.DataFrame:

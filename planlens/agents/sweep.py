@@ -61,6 +61,8 @@ class Sweep:
             for name, policy in built_in.resolve_policies(policies, self.probe is not None).items()
             for budget in ([UNLIMITED] if policy is built_in.none else self.budgets)
         ]
+        # Taken now, before a policy that keeps state has changed it.
+        self._sources = {arm.name: digest(_source(arm)) for arm in self.arms}
         self.pilot_arms = [Arm("pilot", _reading, budget, self.probe, -np.inf) for budget in self.budgets]
 
     def run(
@@ -99,7 +101,7 @@ class Sweep:
         keys, described = [], []
         for arm in arms:
             gated = arm.policy is built_in.probe_gated or arm.name not in built_in.BUILT_IN
-            keys.append(digest(_source(arm), probe if gated else None))
+            keys.append(digest(self._sources.get(arm.name), probe if gated else None))
             tuning = {"threshold": arm.threshold} if gated and arm.probe and arm.name != "pilot" else {}
             timed = arm.policy is built_in.timer or arm.name not in (*built_in.BUILT_IN, "pilot")
             described.append(
@@ -107,7 +109,7 @@ class Sweep:
             )
         return [
             Trial(
-                subject.id if arm.budget is UNLIMITED else f"{subject.id}, {arm.name}, {arm.budget}",
+                subject.id if arm.name == "none" else f"{subject.id}, {arm.name}, {arm.budget}",
                 digest(subject.key, key),
                 subject.fields | fields,
                 functools.partial(subject.play, self.server, arm),
@@ -126,11 +128,8 @@ class Sweep:
         return [replace(arm, threshold=thresholds.get(arm.budget)) for arm in self.arms]
 
     def _matched(self, timer: Arm, records: Sequence[Record]) -> Arm:
-        back = [
-            line["reinjected"]
-            for line in _lines(records, "probe_gated", timer.budget)
-            if line.get("plan_outside_budget")
-        ]
+        gate = next((arm.name for arm in self.arms if arm.policy is built_in.probe_gated), "")
+        back = [line["reinjected"] for line in _lines(records, gate, timer.budget) if line.get("plan_outside_budget")]
         return replace(timer, rate=float(np.mean(back))) if back else timer
 
 

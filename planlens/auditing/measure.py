@@ -1,6 +1,7 @@
 """Running an audit: the estimate for every part, and exact checks of the parts that it ranks highest."""
 
 import math
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -48,7 +49,7 @@ def audit(
             observations.
         progress: Also say the cost before starting. The other arguments are those of `replay`.
     """
-    model, tags = load_model(model, lazy=True), tags.split(",") if isinstance(tags, str) else list(tags)
+    model, tags = load_model(model, lazy=True), re.findall(r"[^,\s]+", tags) if isinstance(tags, str) else list(tags)
     resolved = model.layers("resid", layers)
     cases, notes = prepare_cases(model, episodes, check, tags, plan, guard_after, limit, keep_reasoning)
     if progress:
@@ -95,6 +96,8 @@ def prepare_cases(
             notes.append(f"episode {episode.id!r} was left out: {error}")
     if not cases:
         raise PlanlensError(notes[0] if notes else "limit must be at least 1")
+    if absent := {*tags} - {part.kind for case in cases for part in case.parts}:
+        raise PlanlensError(f"no text in these prompts has the tag {min(absent)!r}: check it, or leave it out")
     if count := sum(case.left_out for case in cases):
         notes.append(f"{count} steps beyond the model's window of {model.window} tokens were left out")
     if count := sum(case.unseen for case in cases):

@@ -74,7 +74,7 @@ def steer(
     if not isinstance(experiment.server, ModelServer):
         raise PlanlensError("steering needs the model's states, which an endpoint or an expert lacks: load the model")
     model, (base, *others) = experiment.server.model, resolve_policies(policy, probe is not None).values()
-    if others or not len(strengths):
+    if others or not np.size(strengths):
         raise PlanlensError("give one policy, and at least one strength")
     ids = model.template.encode_raw(text, start=True)
     if len(ids) <= _OPENING:
@@ -83,7 +83,10 @@ def steer(
     edits = functools.partial(_edits, _vectors(model, direction, layers, heads, ids, seed), heads is None)
     site_layers = list(directions.vectors_of(model, direction, layers)[1])
     settings = [
-        (x, float(s), kind) for x in site_layers for s in dict.fromkeys(strengths) for kind in ("given", "random")
+        (x, float(s), kind)
+        for x in site_layers
+        for s in dict.fromkeys(np.atleast_1d(strengths))
+        for kind in ("given", "random")
     ]
     policies = {UNSTEERED: functools.partial(_steered, base, (), False)}
     policies |= {_name(s): functools.partial(_steered, base, edits(s, at), probe is not None) for s in settings}
@@ -91,6 +94,8 @@ def steer(
     result = experiment.run(
         sweep, out, batch_size or len(sweep.arms) * max(1, 32 // len(sweep.arms)), overwrite, progress
     )
+    if result.idle_edits:
+        raise PlanlensError(f"steering at {at!r} touches no token of any step: check where it acts")
     for note in result.faults:
         warn(note)
 

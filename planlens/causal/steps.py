@@ -48,6 +48,8 @@ class Selection:
 
     def steps(self, model: Model, episodes: Any, conditions: Any, scored: bool = False) -> list[list[Step]]:
         """For each episode, its steps from +1 to `max_offset` that every condition changes."""
+        if self.max_offset is not None and self.max_offset < 1:
+            raise PlanlensError("max_offset must be at least 1, or None for every step")
         named = resolve_conditions(conditions)
         recipe = Recipe(named, self.plan, self.guard_after, "last", scored, self.keep_reasoning, False, self.seed)
         found = []

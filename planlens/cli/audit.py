@@ -37,7 +37,7 @@ def audit(
     episodes, loaded = all_episodes(files, format), pl.load_model(**model, lazy=True)
     options: dict[str, Any] = {
         "check": int(check) if check.isdecimal() else check,
-        "tags": tags.split(",") if tags else [],
+        "tags": tags.replace(",", " ").split() if tags else [],
     }
     options |= {"plan": plan, "guard_after": guard_after, "limit": limit, "keep_reasoning": keep_reasoning}
     if dry_run:

@@ -16,6 +16,7 @@ from planlens.companion.scan import scan
 from planlens.episodes.episode import Episode
 from planlens.episodes.io import read_episodes
 from planlens.errors import PlanlensError
+from planlens.hashing import digest
 from planlens.models.load import load_model
 from planlens.primitives import capture
 from planlens.probes import scores
@@ -112,11 +113,15 @@ def train_companion(
             f"{int(target.sum())} of {len(target)} labelled steps are positive, too few of one class for {folds} "
             "folds: add episodes, or use other labels"
         )
+    fresh = states is None
     if states is None:
         spaced = np.unique(np.linspace(0, model.n_layers - 1, _LAYERS + 1).round().astype(int)[1:]).tolist()
         states = capture(
             model, episodes, layers=spaced if layers is None else layers, read=f"reply:{window}", progress=progress
         )
+    source = digest([episode.to_dict() for episode in episodes], window, model.name)
+    if states.provenance.setdefault("episodes", source if fresh else None) != source:
+        raise PlanlensError("these states are of other episodes, another window or another model: leave them out")
     baselines = _baselines(episodes)
     keys = pd.MultiIndex.from_frame(states.rows[KEYS])
     labelled = states.select(keys.isin(target.index))

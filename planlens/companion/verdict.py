@@ -32,6 +32,7 @@ class Verdict:
     guidance: str = ""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "score", math.nan if self.score is None else float(self.score))
         if self.status not in STATUSES:
             raise PlanlensError(f"unknown status {self.status!r}: use {', '.join(STATUSES)}")
 

@@ -149,9 +149,10 @@ class Watch:
         self._turns: list[Turn] = []
         self._hits, self._quiet_until = 0, -1
 
-    def check(self, reply: str, observation: str = "", *, action: str | None = None, state: Any = None) -> Check:
+    def check(self, reply: str | None, observation: str = "", *, action: str | None = None, state: Any = None) -> Check:
         """Look at the agent's `reply` to `observation`, before its action is carried out. It never raises."""
-        turn = Turn(observation, reply, action_in(reply) if action is None else action)
+        reply = str(reply or "")
+        turn = Turn(str(observation or ""), reply, action_in(reply) if action is None else str(action))
         return next(drive([self.checking(turn, state)], None, 1))
 
     def checking(self, turn: Turn, state: np.ndarray | None) -> Player[Check]:

@@ -1,5 +1,6 @@
 """From what a user gives as a direction or as heads, to checked arrays."""
 
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
@@ -80,7 +81,8 @@ def unit(vector: np.ndarray) -> np.ndarray:
 
 def heads_by_layer(model: Model, heads: Any) -> dict[int, np.ndarray]:
     """For each layer that has some of them, which of its heads are meant."""
-    pairs = [heads] if len(heads) and isinstance(heads[0], Integral) else list(heads)
+    given = list(heads) if isinstance(heads, Iterable) else [heads]
+    pairs = [given] if given and isinstance(given[0], Integral) else given
     chosen: dict[int, np.ndarray] = {}
     for pair in pairs or [None]:
         if not (np.shape(pair) == (2,) and all(isinstance(number, Integral) for number in pair)):

@@ -18,7 +18,7 @@ def tool_call(raw: Any) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise PlanlensError(f'a tool call needs a function with a "name", but this is {str(raw)[:60]}')
     arguments: Any = next(
-        (function[key] for key in ("arguments", "args", "input") if function.get(key) is not None), {}
+        (function[key] for key in ("arguments", "args", "input", "parameters") if function.get(key) is not None), {}
     )
     if isinstance(arguments, str):
         try:
@@ -28,7 +28,12 @@ def tool_call(raw: Any) -> dict[str, Any]:
         arguments = parsed if isinstance(parsed, dict) else arguments
     call = {"name": function["name"], "arguments": map_strings(arguments, _whole)}
     tags = {"tags": [str(tag) for tag in raw["tags"]]} if isinstance(raw.get("tags"), list) and raw["tags"] else {}
-    return {"id": str(raw.get("id") or ""), "type": "function", "function": call} | tags
+    return {"id": call_id(raw.get("call_id") or raw.get("id")), "type": "function", "function": call} | tags
+
+
+def call_id(value: Any) -> str:
+    """A table may have turned the id 1 into 1.0."""
+    return "" if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def map_strings(value: Any, change: Callable[[str], str], skip: tuple[str, ...] = ()) -> Any:

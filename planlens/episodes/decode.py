@@ -24,6 +24,7 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")
+_JSON_START = re.compile(r"""[\s\ufeff]*+(\{|\Z|\[\s*+(["'{\[\]]|null|\Z))""")  # and not a log's "[INFO]"
 _BLOCK = 2**20
 
 
@@ -56,7 +57,7 @@ def file_records(path: Path) -> Iterator[tuple[int, Any]]:
         text = ""
         while not text.strip("\ufeff \t\n") and (block := next(blocks, None)) is not None:
             text = _joined(text, iter([block]), path)
-        if text.lstrip("\ufeff \t\n")[:1] in ("{", "[", ""):
+        if _JSON_START.match(text):
             yield from _json_values(text, blocks, path)
         else:
             yield 1, _joined(text, blocks, path)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from planlens.episodes.calls import prose_of, tool_call, with_prose
+from planlens.episodes.calls import call_id, prose_of, tool_call, with_prose
 from planlens.errors import PlanlensError
 
 PLAN, GUARD, SETUP, REVISION = "plan", "guard", "setup", "revision"
@@ -90,7 +90,7 @@ class Message:
             spans=raw.get("spans") or (),
             reasoning=_text(raw.get("reasoning") or raw.get("reasoning_content")),
             tool_calls=raw.get("tool_calls") or tuple(old_style_call),
-            tool_call_id=None if raw.get("tool_call_id") in (None, "") else str(raw["tool_call_id"]),
+            tool_call_id=call_id(raw.get("tool_call_id")) or None,
             name=str(raw["name"]) if raw.get("name") else None,
         )
 

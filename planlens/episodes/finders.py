@@ -6,7 +6,7 @@ from planlens.episodes.episode import Message
 
 # Where a turn's action begins, and so where its thought ends.
 ACTION = (
-    r"(?:^[ \t>*]*(?i:action|code|(?:final )?answer)|(?<=\s)(?:ACTION|Action))(?: \d+)?\**:"
+    r"(?:^[ \t>*#]*+(?i:action|code|(?:final )?answer)|(?<=\s)(?:ACTION|Action))(?: \d+)?\**:"
     r"|^> |```|<(?:tool_call|answer|code|action|execute\w*)>|<function="
 )
 PLAN_TOOLS = ("todowrite", "write_todos", "todo_write", "update_plan", "task_tracker")
@@ -21,7 +21,9 @@ _LIST = re.compile("^" + _ITEM.format("1") + r"(?:\n++" + _ITEM.format(r"(?!1\D)
 _ANNOUNCES = re.compile(r"\b(plan|steps|approach|strategy|to-?do|I(?:'ll| will)(?! need| require))\b", re.IGNORECASE)
 _ASKS = re.compile(r"\b(provide|confirm|details|information|options)\b", re.IGNORECASE)
 _REQUEST = re.compile(
-    r"\b(what|write|give|state|tell|describe|list|outline|share)\b.{0,40}\byour (\w+,? ){0,3}plan\b", re.IGNORECASE
+    r"\b(what|write|give|state|tell|describe|list|outline|share)\b.{0,40}"
+    r"\byour ((whole|full|complete|entire|current|overall|detailed|step.by.step),? )*plan\b",
+    re.IGNORECASE,
 )
 GO_ON = re.compile(
     r"((ok(ay)?|good|great|now|please|continue|proceed|go on|go ahead|with (the|your) (plan|task))[\s,.!]*+)+",

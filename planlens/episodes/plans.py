@@ -194,9 +194,10 @@ def _plan_tool(episode: Episode) -> Episode | None:
             name = call["function"]["name"]
             if re.split(r"__|[.:]", name)[-1].lower() in finders.PLAN_TOOLS and "".join(prose_of(call)).strip():
                 calls[place] = {**call, "tags": [REVISION if source else PLAN]}
-                alone = (PLAN,) * (source is None and len(calls) == 1)
-                messages[index] = replace(messages[index], tool_calls=tuple(calls), tags=messages[index].tags + alone)
                 source = source or f"plan tool {name}"
+        if tuple(calls) != messages[index].tool_calls:
+            alone = (PLAN,) * (len(calls) == 1 and calls[0]["tags"] == [PLAN])
+            messages[index] = replace(messages[index], tool_calls=tuple(calls), tags=messages[index].tags + alone)
     return replace(episode, messages=tuple(messages), plan_source=source) if source else None
 
 

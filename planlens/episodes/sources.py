@@ -13,9 +13,20 @@ from planlens.episodes.archive import archive_records, is_archive
 from planlens.episodes.decode import MAX_DEPTH, file_records, too_deep
 from planlens.episodes.episode import Episode, Message
 from planlens.episodes.readers.blocks import is_message
+from planlens.episodes.readers.langchain import is_update
 from planlens.errors import PlanlensError
 
-_EPISODE_KEYS = ("episode", "episode_id", "conversation_id", "session_id", "sessionId", "trajectory_id", "run_id")
+_EPISODE_KEYS = (
+    "episode",
+    "episode_id",
+    "conversation_id",
+    "session_id",
+    "thread_id",
+    "trajectory_id",
+    "run_id",
+    "task_id",
+)
+_OUTCOMES = ("success", "reward", "outcome", "result", "task_type")
 
 
 class Record(NamedTuple):
@@ -130,9 +141,16 @@ def _is_fragment(value: Any) -> bool:
     """A part of one episode that is no message: a smolagents step, or a LangGraph node's update."""
     if not isinstance(value, dict):
         return False
-    update = next(iter(value.values())) if len(value) == 1 else None
-    is_update = isinstance(update, dict) and [*update] == ["messages"] and {*value} <= {"agent", "model", "tools"}
-    return is_update or "step_number" in value or {"task", "task_images"} <= {*value} or {"plan", "timing"} <= {*value}
+    return (
+        is_update(value)
+        or "step_number" in value
+        or {"task", "task_images"} <= {*value}
+        or {"plan", "timing"} <= {*value}
+    )
+
+
+def _episode_of(row: Any) -> str | None:
+    return next((str(row[key]) for key in _EPISODE_KEYS if isinstance(row, dict) and row.get(key) is not None), None)
 
 
 def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Record]:
@@ -140,13 +158,21 @@ def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Re
     gathered: dict[Any, Record] = {}
     for record in records:
         value = record.value
+        if isinstance(value, list) and value and is_message(value[0]) and _episode_of(value[0]):
+            yield from _with_messages_gathered((record._replace(value=row) for row in value), stem)
+            continue
+        if isinstance(value, dict) and "type" in value and {"sessionId", "leafUuid", "snapshot"} & value.keys():
+            # Claude Code's log, in which the other lines are its own notes.
+            if not is_message(value.get("message")):
+                continue
+            value = value["message"] | {
+                "episode": f"{value.get('sessionId')}{'-subagent' * bool(value.get('isSidechain'))}"
+            }
         if is_message(value) or _is_fragment(value):
-            name = next(
-                (str(value[key]) for key in _EPISODE_KEYS if isinstance(value, dict) and value.get(key) is not None),
-                None,
-            )
-            gathered.setdefault(name, Record(record.place, stem, [])).value.append(value)
+            gathered.setdefault(_episode_of(value), Record(record.place, stem, [])).value.append(value)
         else:
             yield record
     for name, record in gathered.items():
-        yield record if name is None else record._replace(value={"id": name, "messages": record.value})
+        rows = record.value
+        outcomes = {key: row[key] for row in rows if name for key in _OUTCOMES if row.get(key) is not None}
+        yield record if name is None else record._replace(value={"id": name, "messages": rows} | outcomes)

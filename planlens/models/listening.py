@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import time
 import weakref
 from collections.abc import Iterator
@@ -48,8 +49,11 @@ class Listener:
 
         @functools.wraps(generate)
         def restarting(*arguments: Any, **options: Any) -> Any:
-            self._restart(options)
-            return generate(*arguments, **options)
+            self._restart(dict(zip(inspect.signature(generate).parameters, arguments, strict=False)) | options)
+            try:
+                return generate(*arguments, **options)
+            finally:
+                self._is_over = True  # a later plain pass is no part of the reply
 
         with contextlib.ExitStack() as undo:
             undo.callback(attach_to(self._hf, self._anatomy.embed, "input", self._see_ids))
@@ -78,6 +82,7 @@ class Listener:
         self._ends: list[Any] = ends + [given["pad_token_id"]] * (given["pad_token_id"] is not None)
         self._states: list[torch.Tensor] = []
         self._ids: list[Any] = []
+        self._is_over = False
         self._last: torch.Tensor | None = None
 
     def _see_ids(self, ids: torch.Tensor) -> None:
@@ -86,6 +91,8 @@ class Listener:
         self.seconds += time.perf_counter() - start
 
     def _see_state(self, value: torch.Tensor) -> None:
+        if self._is_over:
+            return
         start = time.perf_counter()
         self._states.append(value[:, -1].detach().flatten(1).clone())
         self._ids.append(self._last)

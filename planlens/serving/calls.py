@@ -98,6 +98,7 @@ class Answer:
     finished: bool = True
     state: np.ndarray | None = None
     logprob: float = np.nan
+    edited: bool = False  # whether an edit touched any token
     seconds: float = 0.0  # its share of its batch's time
 
 

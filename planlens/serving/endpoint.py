@@ -18,7 +18,9 @@ from planlens.prompts.template import Template, as_text
 from planlens.serving.calls import Answer, Chat, ContextFull, Fault, Server, Write
 from planlens.serving.server import after_reasoning
 
-_TOO_LONG = re.compile(r"context.{0,20}(length|size|window)|too long|maximum.{0,30}tokens", re.IGNORECASE)
+_TOO_LONG = re.compile(
+    r"context.{0,20}(length|size|window)|(prompt|input|request).{0,20}too long|maximum.{0,30}tokens", re.IGNORECASE
+)
 _PASSING = {408, 409, 425, 429}
 _FIRST_WAIT, _LONGEST_WAIT = 1.0, 120.0  # seconds
 
@@ -106,7 +108,7 @@ class Endpoint(Server):
                 self._has_answered, result = True, _parsed(response, call, said)
                 if isinstance(result, Answer) and (result.text or not result.finished):
                     break
-            elif response.status_code != 429 and _TOO_LONG.search(response.text):
+            elif response.status_code not in (*_PASSING, 502, 503, 504) and _TOO_LONG.search(response.text):
                 return ContextFull(said)
             elif response.status_code in _PASSING or response.is_server_error:
                 result, wait = Fault(said), _retry_after(response, wait)
@@ -141,7 +143,9 @@ def _parsed(response: httpx.Response, call: Write, said: str) -> Answer | Fault:
         choice, usage = data["choices"][0], data.get("usage") or {}
         text, decoding = (choice["message"]["content"] or "").strip(), call.decoding
         cut = replace(decoding, until=after_reasoning(decoding.until, False)).cut(text) if decoding.until else text
-        tokens = [float(usage.get(name, np.nan)) for name in ("prompt_tokens", "completion_tokens")]
+        tokens = [
+            np.nan if usage.get(name) is None else float(usage[name]) for name in ("prompt_tokens", "completion_tokens")
+        ]
     except (AttributeError, LookupError, TypeError, ValueError):
         return Fault(f"{said}, which is no chat completion")
     return Answer(tokens[0], tokens[1], cut, cut != text or choice.get("finish_reason") != "length")

@@ -99,8 +99,15 @@ class ModelServer(Server):
         written = self.model.generate(starts, [call.seed for call in calls], decoding, self.memory)
         states = [listen.mean(new.states) if listen and new.states is not None else None for new in written]
         return [
-            Answer(len(ids), len(new.ids), OPEN_THOUGHT * thinking + new.text, new.finished, state)
-            for ids, new, state in zip(prompts, written, states, strict=True)
+            Answer(
+                len(ids),
+                len(new.ids),
+                OPEN_THOUGHT * thinking + new.text,
+                new.finished,
+                state,
+                edited=bool(start.marks),
+            )
+            for ids, start, new, state in zip(prompts, starts, written, states, strict=True)
         ]
 
     def _run(
@@ -122,7 +129,10 @@ class ModelServer(Server):
         (readout,) = self.model.run([Tree(sequences)], site, layers, memory=self.memory)
         rows = np.cumsum([0, *map(len, tails)])
         return [
-            self._result(call, len(ids), [tail for tail, _ in some], readout, row)
+            replace(
+                self._result(call, len(ids), [tail for tail, _ in some], readout, row),
+                edited=bool(sequences[row].marks),
+            )
             for call, ids, some, row in zip(calls, prompts, tails, rows, strict=False)
         ]
 

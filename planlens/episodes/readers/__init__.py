@@ -75,7 +75,7 @@ def _search(record: Any, name: str, format: str | None, depth: int) -> list[Epis
 
 def _is_alike(value: Any, readable: Any, count: int) -> bool:
     """Whether an entry of a mapping was meant as an episode, and not as a setting beside the episodes."""
-    return count > 1 and type(value) is type(readable)
+    return type(value) is type(readable) and (count > 1 or "error" in value)
 
 
 def _with_fields(episode: Episode, fields: Mapping[str, Any]) -> Episode:

@@ -7,13 +7,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from planlens.episodes.calls import tool_call
 from planlens.episodes.episode import Episode, Message
 from planlens.errors import PlanlensError
 
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "function", "chat", "aimessagechunk")
 _ITEMS = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output", "reasoning")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "server_tool_call", "function_call")
-_MEDIA = re.compile(r"image|audio|video|document|file|screenshot")
+_MEDIA = re.compile(r"(?:input_|output_|computer_)?(image|audio|video|document|file|screenshot)(?:_url)?")
+_REASONING = ("reasoning", "reasoning_content", "thinking", "thinking_blocks", "reasoning_details")
+_BESIDE_CONTENT = {"role", "id", "name", "type", "tool_call_id", "model", "source", *_REASONING}
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -22,8 +25,23 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return isinstance(value, Message)
     if "role" in value or "Role" in value:
-        return not any(isinstance(value.get(key), list) for key in ("messages", "conversations"))
-    return {"from", "value"} <= value.keys() or is_langchain(value) or value.get("type") in _ITEMS
+        return not any(isinstance(value.get(key), list) for key in ("messages", "conversations", "history", "traj"))
+    return {"from", "value"} <= value.keys() or is_langchain(value) or _is_item(value)
+
+
+def _is_item(value: Mapping[str, Any]) -> bool:
+    kind = str(value.get("type"))
+    return "role" not in value and (kind in _ITEMS or kind.endswith(("_call", "_call_output")))
+
+
+def _is_block(value: Any) -> bool:
+    """Whether a part of a tool's result is a content block, and not the tool's own data."""
+    kind = value.get("type") if isinstance(value, Mapping) else None
+    if isinstance(kind, str) and (media := _MEDIA.fullmatch(kind)):
+        return len(value) == 1 or bool(
+            {kind, media[1], "source", "url", "image_url", "data", "base64", "file_id"} & {*value}
+        )
+    return kind in ("text", "input_text", "output_text")
 
 
 def is_langchain(value: Any) -> bool:
@@ -60,7 +78,7 @@ class Transcript:
             self._writing = False
             for item in raw["output"]:
                 self.add(item)
-        elif raw.get("type") in _ITEMS and "role" not in raw:
+        elif _is_item(raw):
             self._add_item(raw)
         else:
             self._add_turn({key.lower(): value for key, value in raw.items()})
@@ -72,7 +90,11 @@ class Transcript:
     def text(self, content: Any) -> str:
         """Any content as text. An image or the like leaves its name in brackets."""
         if isinstance(content, list):
-            return "".join(self.text(part) for part in content)
+            text = ""
+            cited = any(isinstance(part, Mapping) and part.get("citations") for part in content)  # cut mid-sentence
+            for part in filter(None, map(self.text, content)):
+                text += "\n" * bool(text and not (cited or text[-1].isspace() or part[0].isspace())) + part
+            return text
         if not isinstance(content, str | Mapping):
             return "" if content is None else json.dumps(content)
         if isinstance(content, str):
@@ -82,53 +104,78 @@ class Transcript:
         for key in ("text", "refusal"):
             if isinstance(content.get(key), str) or content.get("type") == key:
                 return self.text(content.get(key))
-        if content.get("type") and (media := _MEDIA.search(str(content["type"]))):
-            self.omitted[media[0]] += 1
-            return f"[{media[0]}]"
+        if content.get("type") and (media := _MEDIA.fullmatch(str(content["type"]))):
+            self.omitted[media[1]] += 1
+            return f"[{media[1]}]"
         return self.text(json.dumps(content, ensure_ascii=False))
 
+    def result(self, content: Any) -> str:
+        """A tool's result as text. Its own data stays JSON."""
+        is_data = isinstance(content, list | Mapping) and not all(
+            map(_is_block, content if isinstance(content, list) else [content])
+        )
+        return self.text(json.dumps(content, ensure_ascii=False) if is_data else content)
+
     def _add_turn(self, raw: dict[str, Any]) -> None:
-        content: Any = raw.get("content")
-        results = []
-        role = str(raw.get("role", "")).lower().removeprefix("messagerole.")
-        texts, thoughts, calls = [], [self._thought(raw.get("reasoning") or raw.get("reasoning_content"))], []
-        for block in content if isinstance(content, list) else [content]:
+        role = str(raw.get("role", "")).strip().lower().removeprefix("messagerole.")
+        if "content" not in raw and any(
+            isinstance(raw[key], str) and raw[key] for key in raw.keys() - _BESIDE_CONTENT - {"tool_calls"}
+        ):
+            raise PlanlensError(f'a message needs "content", but its keys are {", ".join(raw)}')
+        content: Any = self.result(raw.get("content")) if role in ("tool", "function") else raw.get("content")
+        thoughts: Any = next((raw[key] for key in _REASONING if raw.get(key)), [])
+        thoughts = list(thoughts) if isinstance(thoughts, list) else [thoughts]
+        texts, calls, results = [], [], []
+        for block in [
+            *(content if isinstance(content, list) else [content]),
+            *({"type": "image"} for _ in raw.get("images") or ()),
+        ]:
             kind = block.get("type") if isinstance(block, Mapping) else None
             if kind in ("thinking", "reasoning", "redacted_thinking"):
-                thoughts.append(self._thought(block))
-            elif kind in _CALLS and "result" not in block:
-                calls.append(block)
+                thoughts.append(block)
+            elif kind in _CALLS and block.get("result") is None:
+                calls.append(tool_call(block))
             elif kind == "tool_result":
-                results.append(Message("tool", self.text(block.get("content")), tool_call_id=block.get("tool_use_id")))
+                results.append(
+                    {
+                        "role": "tool",
+                        "content": self.result(block.get("content")),
+                        "tool_call_id": block.get("tool_use_id"),
+                    }
+                )
             else:
-                texts.append(self.text(block))
-        text = "".join(texts) or (raw["refusal"] if isinstance(raw.get("refusal"), str) else "")
-        made = raw | {
+                texts.append(block)
+        listed = raw.get("tool_calls") or []
+        listed = list(map(tool_call, (json.loads(listed) or []) if isinstance(listed, str) else listed))
+        text = self.text(texts) or (raw["refusal"] if isinstance(raw.get("refusal"), str) else "")
+        made = {
             "content": text,
-            "reasoning": "\n\n".join(dict.fromkeys(filter(None, thoughts))),
+            "reasoning": "\n\n".join(dict.fromkeys(filter(None, map(self._thought, thoughts)))),
             "reasoning_content": None,
         }
-        made |= {"role": role} if "role" in raw else {}
-        if "content" not in raw and not (raw.get("tool_calls") or raw.get("function_call") or made["reasoning"]):
-            raise PlanlensError(f'a message needs "content", but its keys are {", ".join(raw)}')
-        listed = (
-            json.loads(raw["tool_calls"]) if isinstance(raw.get("tool_calls"), str) else raw.get("tool_calls") or []
+        ids = {call["id"] for call in listed}  # LangChain stores each call twice
+        message = Message.from_dict(
+            raw
+            | made
+            | {"tool_calls": listed + [c for c in calls if c["id"] not in ids]}
+            | ({"role": role} if role else {})
         )
-        ids = {call.get("id") for call in listed if isinstance(call, Mapping)}  # LangChain stores each call twice
-        message = Message.from_dict(made | {"tool_calls": [*listed, *(c for c in calls if c.get("id") not in ids)]})
-        self.messages += results
+        self.messages += map(Message.from_dict, results)
+        self._writing &= not results
         if text or not results:
             self._append(message, is_item=raw.get("type") == "message")
 
     def _add_item(self, item: Mapping[str, Any]) -> None:
         """One item of OpenAI's Responses format, in which a turn's reasoning, text and calls are separate."""
         if item["type"].endswith("_output"):
-            self._append(Message("tool", self.text(item.get("output")), tool_call_id=item.get("call_id")), False)
+            result = {"role": "tool", "content": self.result(item.get("output")), "tool_call_id": item.get("call_id")}
+            self._append(Message.from_dict(result), False)
         elif item["type"] == "reasoning":
             self._append(Message("assistant", reasoning=self._thought(item)), True)
         else:
             self._writing = bool(self.messages) and self.messages[-1].role == "assistant"
-            self._append(Message("assistant", tool_calls=({**item, "id": item.get("call_id")},)), True)
+            built_in = {"name": item["type"].removesuffix("_call"), "parameters": item.get("action")}
+            self._append(Message("assistant", tool_calls=(built_in | dict(item),)), True)
 
     def _append(self, message: Message, is_item: bool) -> None:
         if self._writing and is_item and message.role == "assistant":
@@ -145,7 +192,9 @@ class Transcript:
         if not isinstance(block, Mapping):
             return self.text(block)
         whole = (
-            None if block.get("redacted") else block.get("thinking") or block.get("reasoning") or block.get("content")
+            None
+            if block.get("redacted")
+            else block.get("thinking") or block.get("reasoning") or block.get("content") or block.get("text")
         )
         if not whole:
             self.omitted["redacted reasoning"] += 1

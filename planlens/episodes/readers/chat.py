@@ -12,7 +12,8 @@ from planlens.errors import PlanlensError
 
 FORMAT_VERSION = 1
 _KEYS = ("messages", "conversations", "conversation", "traj", "trajectory", "history", "intermediate_steps", "input")
-_STRUCTURE = {"id", "system", "meta", "tools", "functions", "plan_source", "planlens_format", "choices", "response"}
+_SYSTEM = ("system", "instructions", "system_prompt")
+_STRUCTURE = {"id", "system", "meta", "tools", "functions", "plan_source", "planlens_format"}
 _ANTHROPIC = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
@@ -26,7 +27,10 @@ def read(record: Any, default_id: str) -> list[Episode]:
         return []
     if str(record.get("planlens_format") or FORMAT_VERSION) != str(FORMAT_VERSION):
         raise PlanlensError(f"it is in episode format {record['planlens_format']}: upgrade planlens to read it")
-    episode = build(record, [*turns, *_reply(record)], default_id, _name(record, turns))
+    answered = isinstance(turns[-1], Mapping) and turns[-1].get("role") == "assistant"
+    if reply := [] if answered and isinstance(record.get("response"), str) else _reply(record):
+        record = {key: value for key, value in record.items() if key not in ("response", "choices")}
+    episode = build(record, [*turns, *reply], default_id, _name(record, turns))
     info = record.get("info")
     task = info.get("task") if isinstance(info, Mapping) else None
     if (
@@ -40,16 +44,33 @@ def split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
     """A record's other fields, and its list of messages if it has just one."""
     if not isinstance(record, Mapping):
         return {}, record if is_conversation(record) else None
-    for outer in ("request", "body"):
-        if isinstance(record.get(outer), Mapping) and "messages" in record[outer]:
-            record = {**record[outer], **{name: value for name, value in record.items() if name != outer}}
+    for outer in ("request", "body", "values", "channel_values"):
+        if isinstance(record.get(outer), Mapping) and {"messages", "input"} & record[outer].keys():
+            record = {**{name: value for name, value in record.items() if name != outer}, **record[outer]}
     lists = {key: found for key, value in record.items() if is_conversation(found := _decoded(value))}
-    if [*lists] in (["prompt", "completion"], ["input", "output"]):
-        return {k: v for k, v in record.items() if k not in lists}, [turn for some in lists.values() for turn in some]
-    key = next((key for key in _KEYS if key in lists), next(iter(lists)) if len(lists) == 1 < len(record) else None)
-    if key is None and any(name in record for name in _KEYS[:2]) and not isinstance(record.get("conversations"), list):
+    for pair in [("prompt", "completion"), ("input", "output")]:
+        if lists and {*lists} <= {*pair} and all(key in lists or isinstance(record.get(key), str) for key in pair):
+            halves = [
+                lists.get(key) or [{"role": role, "content": record[key]}]
+                for key, role in zip(pair, ("user", "assistant"), strict=True)
+            ]
+            return {name: value for name, value in record.items() if name not in pair}, halves[0] + halves[1]
+    is_wrapper = any(
+        isinstance(value, list) and any(_holds_messages(item) for item in value[:3]) for value in record.values()
+    )
+    key = next(
+        (key for key in _KEYS if key in lists),
+        next(iter(lists)) if len(lists) == 1 < len(record) and not is_wrapper else None,
+    )
+    if key is None and "messages" in record and not is_wrapper:
         raise PlanlensError('it has no list of messages, each with a "role" and a "content"')
     return {name: value for name, value in record.items() if name != key}, lists.get(key)
+
+
+def _holds_messages(value: Any) -> bool:
+    return is_conversation(value) or (
+        isinstance(value, Mapping) and any(is_conversation(value.get(key)) for key in _KEYS)
+    )
 
 
 def build(
@@ -61,8 +82,9 @@ def build(
 ) -> Episode:
     """An episode from its messages and the record around them. Keys we do not know become `meta`."""
     transcript, meta = Transcript(map(convert, turns)), record.get("meta") or {}
-    if record.get("system"):
-        transcript.messages.insert(0, Message("system", transcript.text(record["system"])))
+    system = next((record[key] for key in _SYSTEM if record.get(key)), None)
+    if system and (record.get("system") or not any(message.role == "system" for message in transcript.messages)):
+        transcript.messages.insert(0, Message("system", transcript.text(system)))
     fields = {key: value for key, value in record.items() if key not in _STRUCTURE}
     # Other tools' "task" often names a whole benchmark, and must not make every episode one task.
     if "task" in fields and not any(str(fields["task"]) in message.content for message in transcript.messages):
@@ -84,6 +106,9 @@ def _decoded(value: Any) -> Any:
 def _reply(record: Mapping[str, Any]) -> list[Any]:
     """The answer, where a request is logged with its response."""
     response = record.get("response") or record
+    response = (
+        response.get("body") or response if isinstance(response, Mapping) and response is not record else response
+    )
     if isinstance(response, str):
         return [{"role": "assistant", "content": response}]
     if (
@@ -93,7 +118,11 @@ def _reply(record: Mapping[str, Any]) -> list[Any]:
     ):
         return [response]
     choices = response.get("choices") if isinstance(response, Mapping) else None
-    return [choice["message"] for choice in (choices or [])[:1] if isinstance(choice, Mapping)]
+    return [
+        choice["message"]
+        for choice in (choices if isinstance(choices, list) else [])[:1]
+        if isinstance(choice, Mapping) and "message" in choice
+    ]
 
 
 def _name(record: Mapping[str, Any], turns: list[Any]) -> str:

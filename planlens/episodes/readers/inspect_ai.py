@@ -45,12 +45,13 @@ def _sample(sample: Mapping[str, Any], run: Mapping[str, Any]) -> Episode:
     tools = {
         tool["name"]: tool for event in events if event.get("event") == "model" for tool in event.get("tools") or []
     }
-    meta = {**(sample.get("metadata") or {}), **run, "epoch": sample.get("epoch", 1), "target": sample.get("target")}
+    own = {"metadata_task" if key == "task" else key: value for key, value in (sample.get("metadata") or {}).items()}
+    meta = {**own, **run, "epoch": sample.get("epoch", 1), "target": sample.get("target")}
     meta |= {f"score_{name}": score.get("value") for name, score in (sample.get("scores") or {}).items()}
     meta |= {key: sample[key].get(part) for key, part in [("error", "message"), ("limit", "type")] if sample.get(key)}
     meta |= {"task": resolved(sample["input"])} if isinstance(sample.get("input"), str) else {}
     name = f"{sample.get('id')}" + f"_epoch_{meta['epoch']}" * (meta["epoch"] != 1)
-    return Transcript(map(_converted, resolved(sample["messages"]))).episode(
+    return Transcript(map(_converted, resolved(sample.get("messages") or []))).episode(
         name, "inspect", meta, resolved([*tools.values()])
     )
 
@@ -64,9 +65,7 @@ def _converted(message: Mapping[str, Any]) -> dict[str, Any]:
     if str(raw.get("role")).lower() != "tool":
         return raw | {"tool_call_id": None}
     error = raw.get("error") or raw.get("tool_error")
-    said = [f"Error: {error.get('message') if isinstance(error, Mapping) else error}"] * bool(error)
+    said = [{"type": "text", "text": f"Error: {error.get('message') if isinstance(error, Mapping) else error}"}]
     content = raw.get("content")
-    return raw | {
-        "name": raw.get("function"),
-        "content": [*said, "\n" * bool(said and content), *(content if isinstance(content, list) else [content])],
-    }
+    blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return raw | {"name": raw.get("function"), "content": said * bool(error) + blocks}

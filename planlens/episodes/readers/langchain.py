@@ -17,18 +17,19 @@ def read(record: Any, default_id: str) -> list[Episode]:
     return [build(fields, turns, default_id, "langchain", _converted)] if turns else []
 
 
+def is_update(value: Any) -> bool:
+    """One entry of LangGraph's stream of updates, `{node: {"messages": […]}}`, which unlike an episode has no task."""
+    update = next(iter(value.values())) if isinstance(value, Mapping) and len(value) == 1 else None
+    messages = update.get("messages") if isinstance(update, Mapping) else None
+    if not (isinstance(messages, list) and messages and is_langchain(messages[0])):
+        return False
+    return {*value} <= {"agent", "model", "tools"} or _converted(messages[0])["role"] in ("ai", "tool")
+
+
 def _split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
-    """A stream of updates is a list of `{node: {"messages": […]}}`."""
-    fields, turns = split(record)
-    if (
-        turns is None
-        and isinstance(record, list)
-        and all(isinstance(item, Mapping) and len(item) == 1 for item in record)
-    ):
-        updates = [split(update)[1] for item in record for update in item.values()]
-        if any("tools" in item for item in record) and all(updates):
-            return {}, [turn for update in updates for turn in update or []]
-    return fields, turns
+    if isinstance(record, list) and record and all(map(is_update, record)):
+        return {}, [turn for item in record for update in item.values() for turn in update["messages"]]
+    return split(record)
 
 
 def _converted(raw: Any) -> Any:

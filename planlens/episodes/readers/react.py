@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from planlens.episodes.episode import SETUP, Episode, Message
 
 _Found = tuple[list[Message], dict[str, str]]
 
-_GAME_START = re.compile(r"^(?:-= Welcome .*\s+)?(?:You are in the middle of .*\s+)?Your task is to:", re.MULTILINE)
+_GAME_START = re.compile(
+    r"^(?:-= Welcome .*+\s++)?(?:You are in the middle of (?:.*+\s++|.*?\s))?Your task is to:", re.MULTILINE
+)
 _LOG_ENTRY = re.compile(r"^Environment #\d+:.*$", re.MULTILINE)
 _REAL_TASK = re.compile(r"^Here is the task[.:]?[ \t]*$", re.MULTILINE)
 _GAME_END = re.compile(r"^STATUS: *(\w+)", re.MULTILINE)
@@ -71,37 +72,41 @@ def _questions(text: str) -> Iterator[_Found]:
     blocks: list[tuple[str, str | None, list[str]]] = [("", None, [])]  # label, its number, lines
     for line in text.split("\n"):
         if banner := _BANNER.fullmatch(line):
-            blocks.append(("banner", banner[2], []))
+            blocks.append(("banner", banner[2], [line]))
         elif label := _LABEL.match(line):
             blocks.append((label[1], label[2], [line]))
         else:
             blocks[-1][2].append(line)
 
-    episodes: list[_Found] = []
+    episodes: list[tuple[list[tuple[str, list[str]]], dict[str, str]]] = []
     opening, outcome, numbered = _instructions("\n".join(blocks[0][2])), None, False
+    resumes = [0] * (len(blocks) + 1)  # the next block if it is a later numbered turn, past any that may be quoted text
+    for index in reversed(range(len(blocks) - 1)):
+        kind, number, _ = blocks[index + 1]
+        later = kind in ("Thought", "Action") and number not in (None, "1")
+        resumes[index] = resumes[index + 1] if kind in ("banner", "Correct answer") else (index + 1) * later
     for index, (kind, number, lines) in enumerate(blocks[1:], 1):
         content, (after, after_number, _) = "\n".join(lines).strip(), blocks[min(index + 1, len(blocks) - 1)]
         opens = after in ("Thought", "Action", "Answer") and after_number in ("1", "1" if numbered else None)
-        if kind == "banner":
+        goes_on = index < resumes[index]
+        if kind == "banner" and not goes_on:
             outcome = number.lower() if number else outcome
         elif kind == "Question" and opens:
             task = lines[0].removeprefix("Question:").partition("You have attempted to answer")[0].strip()
-            episodes.append(
-                ([*opening, Message("user", content)], {"task": task} | ({"outcome": outcome} if outcome else {}))
-            )
+            episodes.append(([("user", [content])], {"task": task} | ({"outcome": outcome} if outcome else {})))
             numbered = after_number is not None
-        elif episodes and kind == "Correct answer":
+        elif episodes and kind == "Correct answer" and not goes_on:
             episodes[-1][1]["answer"] = content.removeprefix("Correct answer:").strip()
         elif episodes:
             messages = episodes[-1][0]
             # Among numbered turns, a line that merely starts like a label is part of the text around it.
             quoted = kind == "Question" or (numbered and number is None)
-            role = messages[-1].role if quoted else "user" if kind == "Observation" else "assistant"
-            if role == messages[-1].role:
-                messages[-1] = replace(messages[-1], content=f"{messages[-1].content}\n{content}")
-            else:
-                messages.append(Message(role, content))
-    yield from episodes
+            role = messages[-1][0] if quoted else "user" if kind == "Observation" else "assistant"
+            if role != messages[-1][0]:
+                messages.append((role, []))
+            messages[-1][1].append(content)
+    for turns, fields in episodes:
+        yield [*opening, *(Message(role, "\n".join(texts)) for role, texts in turns)], fields
 
 
 def _without_banners(text: str) -> str:

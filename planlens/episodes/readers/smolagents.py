@@ -66,7 +66,10 @@ def _as_messages(steps: list[Any]) -> Iterator[Any]:
                     "tool_calls": step.get("tool_calls"),
                 }
             if step.get("observations") is not None or images:
-                yield {"role": "tool-response", "content": [f"Observation:\n{step.get('observations') or ''}", *images]}
+                yield {
+                    "role": "tool-response",
+                    "content": [{"type": "text", "text": f"Observation:\n{step.get('observations') or ''}"}, *images],
+                }
             if error:
                 yield {
                     "role": "tool-response",
