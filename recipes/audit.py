@@ -32,6 +32,7 @@ def main(args: argparse.Namespace) -> None:
 
     tasks = unseen if args.files else pl.errand_tasks(len(unseen) if args.quick else 30, start=1000)
     options = {"budgets": args.budget, "out": args.out / "stress", **(place if args.files else {})}
+    # Afresh, since the folder may hold policies derived from another audit. The second call resumes from it.
     baselines = pl.stress(model, tasks, policies=BASELINES, overwrite=True, **options)
     sized = (
         [

@@ -2,7 +2,9 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
+from pathlib import Path
 
 # Before nnsight is imported: no test may reach its public host.
 if not os.environ.get("NDIF_HOST", "").startswith("http://127.0.0.1:"):
@@ -14,6 +16,7 @@ import helpers
 import hypothesis
 import ndif_server
 import pytest
+from filelock import FileLock
 
 import planlens as pl
 
@@ -91,7 +94,8 @@ def install(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     out = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, "-m", "build", "--outdir", out, helpers.ROOT], check=True, capture_output=True)
+    with FileLock(Path(tempfile.gettempdir(), "planlens-build.lock")):  # both suites may build in the checkout at once
+        subprocess.run([sys.executable, "-m", "build", "--outdir", out, helpers.ROOT], check=True, capture_output=True)
     return next(out.glob("*.whl"))
 
 

@@ -196,3 +196,16 @@ def test_threads_follow_a_containers_quota(tmp_path):
     (tmp_path / "unlimited").write_text("max 100000\n")
     assert cpu.usable_cores(tmp_path / "one") == 1
     assert cpu.usable_cores(tmp_path / "unlimited") == cpu.usable_cores(tmp_path / "absent") >= 1
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this PyTorch has no oneDNN")
+def test_attention_through_onednn_equals_the_fused_kernel(monkeypatch):
+    monkeypatch.setattr(cpu, "_SCORES", 12_000)  # so that there are several blocks
+    query, key, value = (torch.randn(1, length, 3, 8).transpose(1, 2) for length in (150, 180, 180))
+    hidden = (torch.arange(180) > torch.arange(30, 180)[:, None]) | (torch.arange(180) % 7 == 1)
+    mask = torch.zeros(1, 1, 150, 180).masked_fill(hidden, torch.finfo().min)
+    options = {"attn_mask": mask, "scale": 0.5, "dropout_p": 0.0, "is_causal": False}
+    with cpu._OneDnn() as mode:
+        ours = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+    assert len(mode._blocks) == 3
+    torch.testing.assert_close(ours, torch.nn.functional.scaled_dot_product_attention(query, key, value, **options))

@@ -35,7 +35,7 @@ def write_scan(table: pd.DataFrame, monitor: str, out: Path) -> None:
         rows = table[table["episode"] == name]
         status = rows["status"].fillna("") + rows["alarm"].map({True: ": alarm", False: ""})
         labels = [
-            f"{step}  {number(score)}\n{said}"
+            f"step {step}, score {number(score)}\n{said}"
             for step, score, said in zip(rows["step"], rows["score"], status, strict=True)
         ]
         caption = f"{name}: {line['alarms']:.0f} alarms in {line['steps']:.0f} steps"
