@@ -93,8 +93,6 @@ def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = 
 
 def _suits(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> bool:
     """One sequence in float32 under one additive mask, of a size at which this beats the fused kernel."""
-    if os.environ.get("NOATT"):
-        return False
     if attn_mask is None or query.dim() != 4 or any(value for name, value in options.items() if name != "scale"):
         return False
     plain = query.is_cpu and query.dtype == attn_mask.dtype == torch.float32 and query.shape[:2] == key.shape[:2]
