@@ -24,7 +24,7 @@ def main() -> None:
         ]
     )
 
-    steps = exact.steps.assign(recency=-exact.steps["part"], length=exact.steps["tokens"])
+    steps = exact.steps.assign(recency=exact.steps["part"], length=exact.steps["tokens"])
     steps["action"] = steps["delta_logprob"].abs()
     lines = []
     for target, estimate in [
