@@ -3,7 +3,7 @@
 import bisect
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -157,9 +157,14 @@ class PolicyContext:
         return any(text not in shown for message in self._history for text in message.texts(PLAN))
 
 
+def has_plan(messages: Iterable[Message]) -> bool:
+    return any(message.texts(PLAN) for message in messages)
+
+
 def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) -> Player[tuple[Chat, dict[str, Any]]]:
     """The prompt that the policy leaves of `history`, and the step's columns that say what it did."""
-    context.step, context._history, context._asker, name = step, list(history), Asker(), context._arm.name
+    context.step, context._history, context._asker = step, list(history), Asker()
+    name = context._arm.name
 
     def attempt() -> Sequence[Message]:
         context._notes, context._edits, context.tools = {"reinjected": False}, [], context._frame.tools
@@ -172,12 +177,12 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
     if _unpaired(chat.messages) > _unpaired(history):
         raise PlanlensError(f"at step {step} the policy {name!r} parts a tool call from its result: keep or drop both")
     opening, _, recent = context.split(history)
-    has_plan = any(message.texts(PLAN) for message in history)
+    planned = has_plan(history)
     return chat, context._notes | {
         "asked_to_edit": bool(chat.edits),
-        "has_plan": has_plan,
+        "has_plan": planned,
         "plan_outside_budget": context._lacks_plan(opening + recent),
-        "plan_shown": has_plan and not context._lacks_plan(chat.messages),
+        "plan_shown": planned and not context._lacks_plan(chat.messages),
         "extra_tokens": context._asker.tokens,
     }
 
@@ -194,9 +199,8 @@ def _units(messages: Sequence[Message]) -> list[list[Message]]:
 
 def _unpaired(messages: Sequence[Message]) -> int:
     """Calls with no result, and results with no call."""
-    return sum(
-        abs(len(unit[0].tool_calls) - sum(message.role == "tool" for message in unit))
-        if unit[0].tool_calls
-        else sum(message.role == "tool" for message in unit) * (unit[0].role != "assistant")
-        for unit in _units(messages)
-    )
+    count = 0
+    for unit in _units(messages):
+        if unit[0].tool_calls or unit[0].role != "assistant":  # an assistant's text may itself be the call
+            count += abs(len(unit[0].tool_calls) - sum(message.role == "tool" for message in unit))
+    return count

@@ -9,7 +9,7 @@ from planlens.agents.agent import Agent, settings
 from planlens.agents.journal import EPISODES, SCORES, Journal, Record
 from planlens.agents.live import agent_server, live_subjects
 from planlens.agents.offline import recorded_subjects
-from planlens.agents.policies import resolve_policies
+from planlens.agents.policies import none, resolve_policies
 from planlens.agents.results import Stress
 from planlens.agents.sweep import Sweep
 from planlens.companion.watch import listening_of
@@ -58,7 +58,9 @@ class Experiment:
     def sweep(
         self, policies: Any, budgets: Any, probe: Any = None, threshold: float | None = None, rate: float = 0.3
     ) -> Sweep:
-        named = ({} if self.is_live else {"none": "none"}) | resolve_policies(policies, probe is not None)
+        named = resolve_policies(policies, probe is not None)
+        if not self.is_live:  # every change is measured from the whole context
+            named = {"none": none} | named
         return Sweep(self.server, named, budgets, probe, self.pilots, threshold, rate)
 
     def run(self, sweep: Sweep, out: Out, batch_size: int, overwrite: bool, progress: bool) -> Stress:
@@ -129,9 +131,8 @@ def stress(
         batch_size: Episodes under way at once.
     """
     experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, seed)
-    result = experiment.run(
-        experiment.sweep(policies, budgets, probe, threshold, rate), out, batch_size, overwrite, progress
-    )
+    sweep = experiment.sweep(policies, budgets, probe, threshold, rate)
+    result = experiment.run(sweep, out, batch_size, overwrite, progress)
     for note in result.notes:
         warn(note)
     if out is not None:

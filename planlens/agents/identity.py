@@ -59,10 +59,6 @@ def describe_code(thing: Any, within: frozenset[int] = frozenset()) -> Any:
     return inner(type(thing), getattr(thing, "__dict__", None))
 
 
-def is_ours(thing: Any) -> bool:
-    return str(getattr(thing, "__module__", "")).startswith("planlens.")
-
-
 def _library_object(thing: Any, inner: Any) -> Any:
     if inspect.isclass(thing) or inspect.isroutine(thing) or inspect.ismodule(thing):
         return getattr(thing, "__name__", "")

@@ -36,10 +36,8 @@ class LifetimePolicy:
                 )
 
     def __repr__(self) -> str:
-        said = [
-            f"{kind} {'pinned' if n is None else f'for {n} step' + 's' * (n > 1) if n else 'dropped'}"
-            for kind, n in self.lifetimes.items()
-        ]
+        words = {None: "pinned", 0: "dropped", 1: "for 1 step"}
+        said = [f"{kind} {words.get(steps, f'for {steps} steps')}" for kind, steps in self.lifetimes.items()]
         return f"LifetimePolicy({', '.join(said)})"
 
     def __call__(self, history: list[Message], context: PolicyContext) -> list[Message]:
@@ -52,7 +50,8 @@ class LifetimePolicy:
         step, old = len(episode.steps), []
         for part in parts_of(episode, self.tags):
             lifetime = self.lifetimes.get(part.kind)
-            old += [part] * (lifetime is not None and step - part.step >= lifetime and part.index < len(messages) - 1)
+            if lifetime is not None and step - part.step >= lifetime and part.index < len(messages) - 1:
+                old.append(part)
         kept = [message for message in without(episode, old) if message is not None]
         return kept, () if any(part.index < 0 for part in old) else tools
 

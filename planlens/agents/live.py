@@ -34,7 +34,7 @@ def live_subjects(agent: Agent, listen: Callable[[], Listen | None], tasks: Any,
         raise PlanlensError(f"{lacking[0]!r} has no solution() for an expert to play: write one, or use a model")
     return [
         Subject(
-            task.id + f", run {run}" * bool(run),
+            f"{task.id}, run {run}" if run else task.id,
             task.id,
             digest(
                 task.id, task.instructions, dict(task.meta), task.plan, task.guard_after, task.mode, describe_code(task)

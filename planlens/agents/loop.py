@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from planlens.agents.agent import ACTION_WRITTEN, PATIENCE, REMINDER, Agent, find_action, system_prompt
-from planlens.agents.context import Arm, PolicyContext, apply_policy
+from planlens.agents.context import Arm, PolicyContext, apply_policy, has_plan
 from planlens.companion.watch import Check
 from planlens.environments.base import Environment, Observation
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message, Span
@@ -48,7 +48,7 @@ class Play:
         self._guard_after = task.guard_after if agent.guard_after == "default" else agent.guard_after
         self._context = PolicyContext(server, arm, seed)
         prompt = system_prompt(agent, task, self._mode)
-        self._messages = [Message("system", prompt)] * bool(prompt)
+        self._messages = [Message("system", prompt)] if prompt else []
         self._log: list[dict[str, Any]] = []
         self._plan_tokens = 0.0
 
@@ -65,9 +65,8 @@ class Play:
             with contextlib.suppress(Exception):  # the episode is over, whatever happens here
                 self._task.close()
         meta = {"success": ending["outcome"] == "success", "guard_tokens": self._plan_tokens, "log": self._log}
-        return Episode(
-            "", tuple(self._messages or [Message("user")]), {**self._original.meta, **ending, **meta}
-        ).to_dict()
+        messages = tuple(self._messages or [Message("user")])
+        return Episode("", messages, {**self._original.meta, **ending, **meta}).to_dict()
 
     def _steps(self) -> Player[str]:
         with _crashes():
@@ -112,18 +111,17 @@ class Play:
             if self._watch:
                 reply = self._messages[-1].content
                 check = yield from self._watch.checking(Turn(seen.text, reply, action or reply), answers[-1].state)
-            checks.append(
-                asdict(check) | ({"discarded": self._messages[-1].content} if check.response == "redo" else {})
-            )
+            checks.append(asdict(check))
+            if check.response == "redo":
+                checks[-1]["discarded"] = self._messages[-1].content
         self._whisper = (check.guidance or "") if check.response == "whisper" else ""
-        line = (
-            {"step": step, "action": action, "readable": action is not None}
-            | line
-            | {"extra_tokens": extra, "edited": answers[-1].edited}
-        )
-        costs = ("prompt_tokens", "new_tokens", *["seconds"] * bool(self._watch))
-        line |= {name: sum(getattr(answer, name) for answer in answers) for name in costs}
-        self._log.append(line | ({"checks": checks} if self._watch else {}))
+        line = {"step": step, "action": action, "readable": action is not None, **line}
+        line |= {"extra_tokens": extra, "edited": answers[-1].edited}
+        line["prompt_tokens"] = sum(answer.prompt_tokens for answer in answers)
+        line["new_tokens"] = sum(answer.new_tokens for answer in answers)
+        if self._watch:
+            line |= {"seconds": sum(answer.seconds for answer in answers), "checks": checks}
+        self._log.append(line)
         return action, check
 
     def _observe(self, seen: Observation) -> Observation:
@@ -163,7 +161,7 @@ class Play:
         text = answer.text.strip()
         place = find_action(text, choices, answer.finished) if self._mode == "free" else (0, len(text))
         message = Message("assistant", text, spans=(Span("action", *place),) if place else ())
-        unplanned = self._guard_after is None and not any(m.texts(PLAN) for m in self._messages)
+        unplanned = self._guard_after is None and not has_plan(self._messages)
         if unplanned and (thought := find_thought(text)):
             message = replace(message, spans=(*message.spans, Span(PLAN, *thought)))
         self._messages.append(message)

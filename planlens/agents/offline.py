@@ -10,7 +10,7 @@ from planlens.agents.sweep import Subject
 from planlens.episodes.episode import Episode
 from planlens.episodes.fields import episode_fields
 from planlens.episodes.io import read_episodes
-from planlens.episodes.plans import PlanChoice, mark_plan, move_plan_to_guard
+from planlens.episodes.plans import PlanChoice, place_plan
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import derive_seed, digest
 from planlens.serving.calls import Chat, ContextFull, Player, Score, Server
@@ -24,8 +24,7 @@ def recorded_subjects(
     subjects, left_out = [], [f"episode {name!r}: {why}" for name, why in getattr(episodes, "unreadable", ())]
     for episode in episodes:
         try:
-            episode = episode if plan is None else mark_plan(episode, plan)
-            episode = episode if guard_after is None else move_plan_to_guard(episode, guard_after)
+            episode = place_plan(episode, plan, guard_after)
             if not any(episode.steps):
                 raise PlanlensError("it has no step, that is, no assistant turn after a prompt")
         except PlanlensError as error:

@@ -2,12 +2,12 @@
 
 import math
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from planlens.agents.context import Policy, PolicyContext
+from planlens.agents.context import Policy, PolicyContext, has_plan
 from planlens.agents.lifetimes import LifetimePolicy, load_policy
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message
 from planlens.errors import PlanlensError
@@ -34,7 +34,7 @@ def plan_protected(history: list[Message], context: PolicyContext) -> list[Messa
 
 def probe_gated(history: list[Message], context: PolicyContext) -> list[Message]:
     kept = naive(history, context)
-    return context.with_plan(kept) if _has_plan(history) and context.gate(kept) else kept
+    return context.with_plan(kept) if has_plan(history) and context.gate(kept) else kept
 
 
 def timer(history: list[Message], context: PolicyContext) -> list[Message]:
@@ -46,7 +46,7 @@ def timer(history: list[Message], context: PolicyContext) -> list[Message]:
 
 def plan_evicted(history: list[Message], context: PolicyContext) -> list[Message]:
     """The plan goes when `naive` would drop it, and all else stays."""
-    gone = _has_plan(context.split(history)[1])
+    gone = has_plan(context.split(history)[1])
     return list(Episode("history", tuple(history)).without_plan().messages) if gone else history
 
 
@@ -68,14 +68,11 @@ def summary(history: list[Message], context: PolicyContext) -> list[Message]:
     opening, old, recent = context.split(history)
     done, text = context.memory.get("summary", (0, ""))
     if len(old) > done:
-        lines = [f"Summary so far: {text}"] * bool(text) + [f"{m.role}: {as_text(m)}" for m in old[done:]]
+        lines = [f"Summary so far: {text}"] if text else []
+        lines += [f"{m.role}: {as_text(m)}" for m in old[done:]]
         text = context.write([Message("user", "\n".join(lines) + f"\n\n{SUMMARY_REQUEST}")])
         context.memory["summary"] = len(old), text
-    return opening + [Message("user", f"Summary of the earlier steps: {text}")] * bool(old) + recent
-
-
-def _has_plan(messages: Iterable[Message]) -> bool:
-    return any(message.texts(PLAN) for message in messages)
+    return [*opening, Message("user", f"Summary of the earlier steps: {text}"), *recent] if old else history
 
 
 BUILT_IN: dict[str, Policy] = {

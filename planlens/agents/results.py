@@ -55,9 +55,8 @@ class Stress:
         if not self.is_live:  # only the steps that every arm could score are compared
             by_step = [table["episode"], table["step"]]
             full = table["logprob"].where(table["policy"] == "none").groupby(by_step).transform("first")
-            table["delta_logprob"] = (table["logprob"] - full).mask(
-                table["logprob"].isna().groupby(by_step).transform("any")
-            )
+            unscored = table["logprob"].isna().groupby(by_step).transform("any")
+            table["delta_logprob"] = (table["logprob"] - full).mask(unscored)
         return table
 
     @functools.cached_property
@@ -120,9 +119,8 @@ class Stress:
                     lines.append(labels | self._test(self._values(policy, budget) - self._values(against, base)))
         columns = ["policy", "against", "budget", "tasks", "difference", "low", "high", "p", "p_holm", "p_mcnemar"]
         table = pd.DataFrame(lines, columns=columns)
-        return table.assign(p_holm=stats.holm(table["p"].to_numpy(float))).drop(
-            columns=[] if self.is_live else "p_mcnemar"
-        )
+        table["p_holm"] = stats.holm(table["p"].to_numpy(float))
+        return table if self.is_live else table.drop(columns="p_mcnemar")
 
     @functools.cached_property
     def gate(self) -> pd.DataFrame:
@@ -154,9 +152,8 @@ class Stress:
         """What went wrong that is neither the agent's success nor its failure."""
         if not self.is_live:
             count = self.steps[self.steps["delta_logprob"].isna()].groupby(["episode", "step"]).ngroups
-            return [f"{count} steps are left out of every arm: they are empty, or too long for the window"] * bool(
-                count
-            )
+            fault = f"{count} steps are left out of every arm: they are empty, or too long for the window"
+            return [fault] if count else []
         found = []
         for outcome, rows in self.outcomes[self.outcomes["outcome"].isin([*ERRORS, "context_full"])].groupby("outcome"):
             fate = (

@@ -1,21 +1,20 @@
 """What the live and the offline stress test share: arms, the gate's pilot, and the timer's rate."""
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from planlens.agents import policies as built_in
-from planlens.agents.context import UNLIMITED, Arm, Budget, PolicyContext
-from planlens.agents.identity import describe_code, is_ours
+from planlens.agents.context import UNLIMITED, Arm, Budget, Policy
+from planlens.agents.identity import describe_code
 from planlens.agents.journal import PILOT, Journal, Record, Trial
 from planlens.episodes.episode import Message
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
-from planlens.probes.probe import Probe, load_probe, same_model
+from planlens.probes.probe import as_probe, same_model
 from planlens.serving.calls import Chat, Player, Server
 from planlens.serving.server import ModelServer
 
@@ -35,7 +34,7 @@ class Sweep:
     def __init__(
         self,
         server: Server,
-        policies: Any,
+        policies: Mapping[str, Policy],
         budgets: Any,
         probe: Any = None,
         pilot: Sequence[Subject] = (),
@@ -43,7 +42,7 @@ class Sweep:
         rate: float = 0.3,
     ) -> None:
         self.server, self.pilot, self.rate = server, pilot, rate
-        self.probe: Probe | None = probe if probe is None or isinstance(probe, Probe) else load_probe(probe)
+        self.probe = None if probe is None else as_probe(probe)
         given = budgets.split(",") if isinstance(budgets, str) else np.atleast_1d(np.array(budgets, object)).tolist()
         self.budgets = list(dict.fromkeys(map(Budget.of, given)))
         if not self.budgets or not 0 <= rate <= 1:
@@ -58,12 +57,13 @@ class Sweep:
         self._check_probe()
         self.arms = [
             Arm(name, policy, budget, self.probe, threshold, rate)
-            for name, policy in built_in.resolve_policies(policies, self.probe is not None).items()
+            for name, policy in policies.items()
             for budget in ([UNLIMITED] if policy is built_in.none else self.budgets)
         ]
         # Taken now, before a policy that keeps state has changed it.
-        self._sources = {arm.name: digest(_source(arm)) for arm in self.arms}
-        self.pilot_arms = [Arm("pilot", _reading, budget, self.probe, -np.inf) for budget in self.budgets]
+        self._sources = {arm.name: digest(describe_code(arm.policy)) for arm in self.arms}
+        # The pilot only reads the gate, under a threshold that it never passes.
+        self.pilot_arms = [Arm("pilot", built_in.probe_gated, budget, self.probe, -np.inf) for budget in self.budgets]
 
     def run(
         self, journal: Journal, name: str, subjects: Sequence[Subject], provenance: Record, overwrite: bool
@@ -146,14 +146,6 @@ def threshold_for(values: np.ndarray, rate: float) -> float:
     return float(edges[best : best + 2].mean())
 
 
-def _reading(history: list[Message], context: PolicyContext) -> list[Message]:
-    return built_in.probe_gated(history, context)  # with a threshold that it never passes
-
-
 def _lines(records: Sequence[Record], policy: str, budget: Budget) -> list[Record]:
     metas = [r["meta"] for r in records if (r["meta"]["policy"], r["meta"]["budget"]) == (policy, str(budget))]
     return [line for meta in metas for line in meta["log"]]
-
-
-def _source(arm: Arm) -> Any:
-    return arm.policy.__name__ if inspect.isfunction(arm.policy) and is_ours(arm.policy) else describe_code(arm.policy)

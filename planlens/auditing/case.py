@@ -11,11 +11,10 @@ from planlens.episodes.episode import Episode
 from planlens.episodes.parts import Part, parts_of, without
 from planlens.errors import PlanlensError
 from planlens.models.base import Model
-from planlens.prompts.marks import Change, Mark
+from planlens.prompts.marks import LABEL, Mark
 from planlens.prompts.steps import render_steps, step_replies
 from planlens.prompts.tree import Prompt, common_prefix
 
-_LABEL = Change("label", np.empty(0))
 _STAND_IN = "\ufdd3"
 
 
@@ -26,10 +25,8 @@ class Case:
         if not self._indices or not self._indices[0]:
             raise PlanlensError("it needs a prompt, and then an assistant turn")
         self._texts = render_steps(self._template, episode, self._style)
-        self._ids, self._replies = (
-            self._template.encode(self._texts),
-            step_replies(self._template, episode, self._texts),
-        )
+        self._ids = self._template.encode(self._texts)
+        self._replies = step_replies(self._template, episode, self._texts)
         sizes = [len(ids) + reply.action_end for ids, reply in zip(self._ids, self._replies, strict=True)]
         self.steps = next((step for step, size in enumerate(sizes) if model.window and size > model.window), len(sizes))
         if not self.steps:
@@ -48,12 +45,7 @@ class Case:
     def prompt(self, step: int, ids: np.ndarray | None = None) -> Prompt:
         """The step's prompt, or other ids in its place, followed by the recorded action."""
         ids, reply = self._ids[step] if ids is None else ids, self._replies[step]
-        return Prompt(
-            np.r_[ids, reply.ids[: reply.action_end]], np.array([len(ids) - 1]), max(0, reply.action_end - reply.action)
-        )
-
-    def length(self, step: int) -> int:
-        return len(self._ids[step])
+        return Prompt(np.r_[ids, reply.through_action], np.array([len(ids) - 1]), reply.scored)
 
     def span(self, part: Part, step: int) -> range:
         """The positions of the part's text in the step's prompt."""
@@ -70,7 +62,7 @@ class Case:
             span = self.span(part, step if part.step <= step else last)
             labels[span.start : span.stop if part.step <= step else min(span.stop, shared)] = number
         positions = np.flatnonzero(labels[: len(prompt.ids)])
-        marked = replace(prompt, scored=0, marks=(Mark(_LABEL, positions, labels[positions]),))
+        marked = replace(prompt, scored=0, marks=(Mark(LABEL, positions, labels[positions]),))
         writing = np.arange(len(prompt.ids) - prompt.scored - 1, len(prompt.ids) - 1)
         return [marked, replace(marked, read=writing if len(writing) else marked.read)]
 

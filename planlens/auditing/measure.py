@@ -12,7 +12,7 @@ import pandas as pd
 from planlens.auditing.case import Case
 from planlens.auditing.results import Audit
 from planlens.episodes.io import read_episodes
-from planlens.episodes.plans import PlanChoice, mark_plan, move_plan_to_guard
+from planlens.episodes.plans import PlanChoice, place_plan
 from planlens.errors import PlanlensError, warn
 from planlens.layers import Layer
 from planlens.models.base import Model
@@ -49,7 +49,8 @@ def audit(
             observations.
         progress: Also say the cost before starting. The other arguments are those of `replay`.
     """
-    model, tags = load_model(model, lazy=True), re.findall(r"[^,\s]+", tags) if isinstance(tags, str) else list(tags)
+    model = load_model(model, lazy=True)
+    tags = re.findall(r"[^,\s]+", tags) if isinstance(tags, str) else list(tags)
     resolved = model.layers("resid", layers)
     cases, notes = prepare_cases(model, episodes, check, tags, plan, guard_after, limit, keep_reasoning)
     if progress:
@@ -89,9 +90,7 @@ def prepare_cases(
     cases, notes = [], []
     for episode in read_episodes(episodes)[:limit]:
         try:
-            episode = episode if plan is None else mark_plan(episode, plan)
-            episode = episode if guard_after is None else move_plan_to_guard(episode, guard_after)
-            cases.append(Case(model, episode, tags, keep_reasoning))
+            cases.append(Case(model, place_plan(episode, plan, guard_after), tags, keep_reasoning))
         except PlanlensError as error:
             notes.append(f"episode {episode.id!r} was left out: {error}")
     if not cases:
@@ -118,8 +117,11 @@ def describe_cost(cases: Sequence[Case], check: int | str) -> str:
     one_pass = sum(case.size for case in cases)
     said = f"{sum(len(case.parts) for case in cases)} parts of {len(cases)} episodes."
     said += f" The estimate takes about {one_pass:,} tokens."
-    said += f" Checking every part takes about {whole:,} more." * bool(check)
-    return said + f" The top {check} of each step take a part of that." * (check not in (0, "all"))
+    if check:
+        said += f" Checking every part takes about {whole:,} more."
+    if check not in (0, "all"):
+        said += f" The top {check} of each step take a part of that."
+    return said
 
 
 def _pairs(case: Case) -> pd.DataFrame:
@@ -160,26 +162,19 @@ def _check(
     """A part that is checked at one step is checked at the steps before it too, which lie on the way."""
     chosen, trees = [], []
     for case, table in zip(cases, tables, strict=True):
-        top = (
-            table
-            if check == "all"
-            else table.sort_values("action_attention", ascending=False).groupby("step").head(check)
-        )
+        top = table
+        if check != "all":
+            top = table.sort_values("action_attention", ascending=False).groupby("step").head(check)
         rows = table[table["step"] <= table["part"].map(top.groupby("part")["step"].max())]
         pairs = [(case.parts[part], step) for part, step in rows[["part", "step"]].to_numpy()]
         changed = [make(*pair) for pair in pairs for make in (case.dropped, case.filled)]
         trees.append(Tree([*map(case.prompt, range(case.steps)), *changed]))
         chosen.append(rows)
     with token_bar(sum(map(len, trees)), "checks", progress) as bar:
-        for case, table, rows, readout in zip(
-            cases, tables, chosen, model.run(trees, "resid", layers, bar.update), strict=True
-        ):
-            logprobs, steps = (
-                np.array([values.sum() if len(values) else np.nan for values in readout.logprobs]),
-                rows["step"].to_numpy(),
-            )
+        readouts = model.run(trees, "resid", layers, bar.update)
+        for case, table, rows, readout in zip(cases, tables, chosen, readouts, strict=True):
+            logprobs, steps = readout.total_logprobs, rows["step"].to_numpy()
             for first, prefix in [(case.steps, ""), (case.steps + 1, "control_")]:
-                table.loc[rows.index, f"{prefix}distance"] = cosine_distance(
-                    readout.states[steps], readout.states[first::2]
-                ).mean(axis=1)
+                distances = cosine_distance(readout.states[steps], readout.states[first::2])
+                table.loc[rows.index, f"{prefix}distance"] = distances.mean(axis=1)
                 table.loc[rows.index, f"{prefix}delta_logprob"] = logprobs[first::2] - logprobs[steps]

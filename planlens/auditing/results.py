@@ -72,24 +72,18 @@ class Audit:
         prompts, lines = self.steps.groupby(["episode", "step"]).ngroups, []
         for kind, rows in self.steps.groupby("kind", sort=False):
             curve = self.by_age[self.by_age["kind"] == kind]
-            needed = curve["age"][curve["fitted"] > NEEDED].max() if curve["fitted"].notna().any() else np.nan
+            needed = max(curve["age"][curve["fitted"] > NEEDED], default=0)
             line = {
                 "kind": kind,
                 "parts": (self.parts["kind"] == kind).sum(),
                 "tokens_in_a_prompt": rows["tokens"].sum() / prompts,
-            }
-            line |= {
                 "attention": rows["action_attention"].sum() / prompts,
                 "need": rows["need"].mean(),
                 "checked": rows["checked"].mean(),
+                "steps_needed": needed if curve["fitted"].notna().any() else np.nan,
+                "oldest": rows["age"].max(),
             }
-            lines.append(
-                line
-                | {
-                    "steps_needed": 0 if np.isnan(needed) and curve["fitted"].notna().any() else needed,
-                    "oldest": rows["age"].max(),
-                }
-            )
+            lines.append(line)
         return pd.DataFrame(lines)
 
     def policy(self, tokens: float, episodes: Any = None) -> LifetimePolicy:
@@ -117,16 +111,16 @@ class Audit:
                 f"even with all dropped that can be, a prompt has {least:.0f} tokens on average: allow more"
             )
         # Ages of equal worth are taken together if they fit, and else as many of them as do.
-        for (_, kind), rows in order.sort_values(["worth", "age"], ascending=[False, True]).groupby(
-            ["worth", "kind"], sort=False
-        ):
+        order = order.sort_values(["worth", "age"], ascending=[False, True])
+        for (_, kind), rows in order.groupby(["worth", "kind"], sort=False):
             if kind not in closed:
                 ages = rows["age"].tolist()
                 fitting = _longest(
                     ages, lambda age, kind=kind: self._tokens(made(lifetimes | {kind: age}), counted) <= tokens
                 )
                 lifetimes[kind] = fitting or lifetimes[kind]
-                closed |= {kind} if fitting != ages[-1] else set()
+                if fitting != ages[-1]:
+                    closed.add(kind)
         return made(lifetimes)
 
     def save(self, out: str | os.PathLike[str], *, policy: LifetimePolicy | None = None) -> None:

@@ -63,9 +63,8 @@ class CarryOver:
             self.steps[self.steps["text"] == text].set_index(keys).filter(like="logprob") for text in ("plan", "swap")
         )
         gains = (plan - swap).dropna().reset_index().query("offset >= 2")
-        for (span, offset), rows in gains.sort_values("span", ascending=False, kind="stable").groupby(
-            ["span", "offset"], sort=False
-        ):
+        gains = gains.sort_values("span", ascending=False, kind="stable")
+        for (span, offset), rows in gains.groupby(["span", "offset"], sort=False):
             means = rows.groupby("task_id")[["logprob_visible", "logprob_late", "logprob_always"]].mean()
             follows, seed = (means["logprob_late"] - means["logprob_always"]).to_numpy(), self.provenance["seed"]
             test = (*stats.mean_of_tasks(follows, seed), stats.sign_flip(follows, seed))
@@ -115,10 +114,8 @@ def carry_over(
     for the whole exchange. The other arguments are those of `replay`.
     """
     model = load_model(model, lazy=True)
-    resolved, selection = (
-        model.layers("resid", layers),
-        Selection(plan, guard_after, max_offset, limit, keep_reasoning, seed, progress),
-    )
+    resolved = model.layers("resid", layers)
+    selection = Selection(plan, guard_after, max_offset, limit, keep_reasoning, seed, progress)
     found = selection.steps(model, episodes, ["filler", "swap", "strip"], scored=True)
     trees, labels = [], []
     for steps in found:
@@ -129,8 +126,7 @@ def carry_over(
     for readout in selection.read(model, trees, Reading([("resid", x) for x in resolved]), "carry-over"):
         states = readout.states.reshape(-1, len(_RUNS), *readout.states.shape[1:])
         distances = [cosine_distance(states[:, a], states[:, b]).mean(axis=1) for a, b in _DISTANCES.values()]
-        logprobs = np.array([values.sum() if len(values) else np.nan for values in readout.logprobs])
-        columns.append(np.c_[np.array(distances).T, logprobs.reshape(-1, len(_RUNS))])
+        columns.append(np.c_[np.array(distances).T, readout.total_logprobs.reshape(-1, len(_RUNS))])
     measured = pd.DataFrame(np.concatenate(columns), columns=[*_DISTANCES, *(f"logprob_{run}" for run in _RUNS)])
     return CarryOver(pd.DataFrame(labels).join(measured), model.provenance() | {"layers": resolved, "seed": seed})
 

@@ -16,11 +16,10 @@ from planlens.errors import PlanlensError
 from planlens.models.base import Model
 from planlens.models.jobs import Reading
 from planlens.models.load import load_model
-from planlens.prompts.marks import Change, Mark
+from planlens.prompts.marks import LABEL, Change, Mark
 from planlens.prompts.tree import Prompt, Tree
 from planlens.stats import ratio_of_sums
 
-_LABEL = Change("label", np.empty(0))
 _STEP = ["episode", "step", "offset"]
 
 
@@ -96,31 +95,28 @@ def attribute_heads(
     """
     model = load_model(model, lazy=True)
     layer, onto = _aim(model, direction, layer)
-    paired, selection = (
-        condition is not None or onto is None,
-        Selection(plan, guard_after, max_offset, limit, keep_reasoning, seed, progress),
-    )
+    paired = condition is not None or onto is None
+    selection = Selection(plan, guard_after, max_offset, limit, keep_reasoning, seed, progress)
     found = selection.steps(model, episodes, [condition or "strip"])
     model.require_sum()
-    spans, trees = 2 * model.takes_masks(), []
+    spans = 2 if model.takes_masks() else 0  # the plan, and all else
+    trees, shares = [], []
     for steps in found:
-        ours = [_labelled(model, step) if spans else step.prompts[ORIGINAL] for step in steps]
+        ours = []
+        for step in steps:
+            prompt, in_plan = step.prompts[ORIGINAL], step.positions(model, step.variants[ORIGINAL], PLAN)
+            ours.append(replace(prompt, marks=(Mark(LABEL, in_plan, 1),)) if spans else prompt)
+            shares.append(len(in_plan) / len(prompt.ids))
         theirs = [_other(step) for step in steps if paired]
         trees.append(Tree(ours + theirs, [(i, i + len(ours)) for i in range(len(theirs))]))
     parts: dict[str, list[np.ndarray]] = {}
-    for steps, readout in zip(
-        found, selection.read(model, trees, Reading.of_writes(layer, onto, spans), "heads"), strict=True
-    ):
+    readouts = selection.read(model, trees, Reading.of_writes(layer, onto, spans), "heads")
+    for steps, readout in zip(found, readouts, strict=True):
         for name, values in readout.extras.items():
             a, b = values[: len(steps)].astype(float), values[len(steps) :]
             combine = {"attention": None, "error": np.maximum}.get(name, np.subtract)
             parts.setdefault(name, []).append(combine(a, b) if paired and combine else a)
     arrays, labels = {name: np.concatenate(values) for name, values in parts.items()}, labels_of(found)
-    shares = [
-        len(s.positions(model, s.variants[ORIGINAL], PLAN)) / len(s.prompts[ORIGINAL].ids)
-        for steps in found
-        for s in steps
-    ]
     steps_table = labels.assign(
         total=arrays["total"], reconstruction_error=arrays["error"], plan_share_of_tokens=shares
     )
@@ -151,20 +147,18 @@ def patch_heads(
     random set does as well: use other episodes than those that chose the heads.
     """
     model = load_model(model, lazy=True)
-    (layer, onto), chosen = _aim(model, direction, layer), directions.heads_by_layer(model, heads)
+    layer, onto = _aim(model, direction, layer)
+    chosen = directions.heads_by_layer(model, heads)
     if max(chosen) > layer:
         raise PlanlensError(f"a head of layer {max(chosen)} cannot change layer {layer}: read a later layer")
-    rng, selection = (
-        np.random.default_rng(seed),
-        Selection(plan, guard_after, max_offset, limit, keep_reasoning, seed, progress),
-    )
+    rng = np.random.default_rng(seed)
+    selection = Selection(plan, guard_after, max_offset, limit, keep_reasoning, seed, progress)
     sets = [chosen, *({x: rng.permutation(mask) for x, mask in chosen.items()} for _ in range(draws))]
     found = selection.steps(model, episodes, [condition])
     sources = [Tree([step.prompts[ORIGINAL] for step in steps]) for steps in found]
     trees = []
-    for steps, readout in zip(
-        found, selection.read(model, sources, Reading([("heads", x) for x in chosen]), "heads"), strict=True
-    ):
+    readouts = selection.read(model, sources, Reading([("heads", x) for x in chosen]), "heads")
+    for steps, readout in zip(found, readouts, strict=True):
         values = {x: readout.states[:, i] for i, x in enumerate(chosen)}
         changes = [[Change("replace", values[x], ("heads", x), mask) for x, mask in some.items()] for some in sets]
         prompts: list[Prompt] = []
@@ -201,12 +195,6 @@ def _aim(model: Model, direction: Any, layer: int | None) -> tuple[int, np.ndarr
 
 def _other(step: Step) -> Prompt:
     return next(prompt for name, prompt in step.prompts.items() if name != ORIGINAL)
-
-
-def _labelled(model: Model, step: Step) -> Prompt:
-    return replace(
-        step.prompts[ORIGINAL], marks=(Mark(_LABEL, step.positions(model, step.variants[ORIGINAL], PLAN), 1),)
-    )
 
 
 def _long_table(labels: pd.DataFrame, arrays: dict[str, np.ndarray], heads: int) -> pd.DataFrame:

@@ -15,10 +15,8 @@ _RUNS = {"visible": "in view", "late": "hidden late", "always": "hidden always",
 
 def plot_heads(heads: pd.DataFrame, ax: Axes | None = None, *, value: str = "write") -> Axes:
     """Draw an attribution's `heads` as a map by layer and head. `value` is `write`, `share` or `attention`."""
-    ax, grid = (
-        new_axes(ax),
-        heads.assign(value=column(heads, value)).pivot(index="layer", columns="head", values="value"),
-    )
+    grid = heads.assign(value=column(heads, value)).pivot(index="layer", columns="head", values="value")
+    ax = new_axes(ax)
     top = float(np.abs(grid.fillna(0)).to_numpy().max()) or 1.0
     low, colours = (0.0, "viridis") if value == "attention" else (-top, "RdBu_r")
     image = ax.imshow(grid, origin="lower", aspect="auto", cmap=colours, vmin=low, vmax=top, interpolation="nearest")

@@ -73,7 +73,8 @@ def steer(
     experiment = Experiment(agent, tasks, None, runs, plan, guard_after, seed)
     if not isinstance(experiment.server, ModelServer):
         raise PlanlensError("steering needs the model's states, which an endpoint or an expert lacks: load the model")
-    model, (base, *others) = experiment.server.model, resolve_policies(policy, probe is not None).values()
+    model = experiment.server.model
+    base, *others = resolve_policies(policy, probe is not None).values()
     if others or not np.size(strengths):
         raise PlanlensError("give one policy, and at least one strength")
     ids = model.template.encode_raw(text, start=True)
@@ -91,9 +92,8 @@ def steer(
     policies = {UNSTEERED: functools.partial(_steered, base, (), False)}
     policies |= {_name(s): functools.partial(_steered, base, edits(s, at), probe is not None) for s in settings}
     sweep = experiment.sweep(policies, [budget], probe, threshold)
-    result = experiment.run(
-        sweep, out, batch_size or len(sweep.arms) * max(1, 32 // len(sweep.arms)), overwrite, progress
-    )
+    whole_tasks = len(sweep.arms) * max(1, 32 // len(sweep.arms))  # a task's settings share its prompts
+    result = experiment.run(sweep, out, batch_size or whole_tasks, overwrite, progress)
     if result.idle_edits:
         raise PlanlensError(f"steering at {at!r} touches no token of any step: check where it acts")
     for note in result.faults:
@@ -135,7 +135,8 @@ def _vectors(
     if heads is None:
         return {key: {key[0]: vector} for key, vector in units.items()}
     tree = Tree([Prompt(ids, np.array([position])) for position in range(_OPENING, len(ids))])
-    (readout,), space = model.run([tree], "resid", list(given)), directions.HeadSpace(model, heads)
+    (readout,) = model.run([tree], "resid", list(given))
+    space = directions.HeadSpace(model, heads)
     norms = dict(zip(given, np.median(np.linalg.norm(readout.states, axis=-1), axis=0), strict=True))
     return {key: space.share_of(vector * norms[key[0]]) for key, vector in units.items()}
 

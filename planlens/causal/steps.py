@@ -52,10 +52,9 @@ class Selection:
             raise PlanlensError("max_offset must be at least 1, or None for every step")
         named = resolve_conditions(conditions)
         recipe = Recipe(named, self.plan, self.guard_after, "last", scored, self.keep_reasoning, False, self.seed)
+        _, work = plan_work(model, episodes, recipe, "resid", None, self.limit, None, 0, self.progress)
         found = []
-        for prepared in plan_work(model, episodes, recipe, "resid", None, self.limit, None, 0, self.progress)[
-            1
-        ].prepared:
+        for prepared in work.prepared:
             prompts, steps = list(prepared.tree.prompts()), []
             for (step, offset), rows in pd.DataFrame(prepared.rows).groupby(["step", "offset"]):
                 if 1 <= offset <= (self.max_offset or offset) and {*rows["condition"]} == {ORIGINAL, *named}:
@@ -67,7 +66,8 @@ class Selection:
                     }
                     by_condition = {name: prompts[i] for name, i in zip(rows["condition"], rows["prompt"], strict=True)}
                     steps.append(Step(labels, by_condition, prepared.variants, prepared.style))
-            found += [steps] * bool(steps)
+            if steps:
+                found.append(steps)
         if not found:
             raise PlanlensError(f"no step after a plan is changed by all of {', '.join(named)}: see the warnings")
         return found

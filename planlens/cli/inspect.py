@@ -82,7 +82,8 @@ def convert(
         unchanged = []
         for episode in episodes_from(files, format):
             episode, problem = _planned(episode, plan, guard_after)
-            unchanged += [f"{episode.id!r}: {problem}"] * bool(problem and (plan or guard_after is not None))
+            if problem and (plan or guard_after is not None):
+                unchanged.append(f"{episode.id!r}: {problem}")
             yield episode
         if unchanged:
             warn(f"{len(unchanged)} episodes were written without that plan or guard, such as {unchanged[0]}")
@@ -105,11 +106,10 @@ def _describe(
     found = not _planned(episode, plan, None)[1]
     episode, problem = _planned(episode, plan, guard_after)
     offsets, tokens = episode.offsets if found else None, []
-    problem = (
-        "it has no step"
-        if not episode.steps
-        else problem or ("its plan has no step after it" if max(offsets or [0]) < 1 else None)
-    )
+    if not episode.steps:
+        problem = "it has no step"
+    elif not problem and max(offsets or [0]) < 1:
+        problem = "its plan has no step after it"
     if model is not None and episode.steps:
         from planlens.prompts.steps import render_steps
 
@@ -159,16 +159,8 @@ def _prompts(
         raise PlanlensError(
             "give two conditions, such as original,filler" if chosen else f"there is no episode {name!r}"
         )
-    recipe = Recipe(
-        resolve_conditions([n for n in names if n != ORIGINAL]),
-        plan,
-        guard_after,
-        "last",
-        False,
-        keep_reasoning,
-        True,
-        0,
-    )
+    named = resolve_conditions([n for n in names if n != ORIGINAL])
+    recipe = Recipe(named, plan, guard_after, "last", False, keep_reasoning, fit_window=True, seed=0)
     ordered = chosen + [e for e in episodes if e is not chosen[0]]  # the others may give a plan to swap in
     (prepared,) = plan_work(model, ordered, recipe, "resid", None, 1, None, 0, False)[1].prepared
     if step >= prepared.fields["steps"] or not {*names} <= {*prepared.variants}:

@@ -26,15 +26,22 @@ _WORDS = {"1": 1.0, "1.0": 1.0, "true": 1.0, "0": 0.0, "0.0": 0.0, "false": 0.0,
 _WORDS |= {name.lower(): np.nan if name == UNKNOWN else float(name != ON_TRACK) for name in STATUSES}
 
 
-def label_table(sources: Any, episodes: Sequence[Episode], model: Any, seed: int, progress: bool) -> pd.DataFrame:
-    """A column for each source, indexed by episode and step: 1 for trouble, 0 for none, NaN for no label."""
+def named_sources(sources: Any) -> dict[str, Any]:
+    """One source of labels, a list of them or a dictionary, as a dictionary."""
     listed = sources if isinstance(sources, list | tuple) else [sources]
     named = dict(sources) if isinstance(sources, Mapping) else {_name(source): source for source in listed}
     if not named or (not isinstance(sources, Mapping) and len(named) < len(listed)):
         raise PlanlensError('give one source of labels, or several with different names: labels={"name": source}')
+    return named
+
+
+def label_table(
+    sources: Mapping[str, Any], episodes: Sequence[Episode], model: Any, seed: int, progress: bool
+) -> pd.DataFrame:
+    """A column for each source, indexed by episode and step: 1 for trouble, 0 for none, NaN for no label."""
     index = pd.MultiIndex.from_tuples([(e.id, step) for e in episodes for step in range(len(e.steps))], names=KEYS)
     columns = {}
-    for name, source in named.items():
+    for name, source in sources.items():
         if isinstance(source, str) and source in RULES:
             columns[name] = pd.Series(np.concatenate([by_rule(episode, source) for episode in episodes]), index)
         elif callable(source):
@@ -78,34 +85,26 @@ def agreement(labels: pd.DataFrame) -> pd.DataFrame:
 def describe_source(source: Any) -> str:
     if isinstance(source, str) and source in RULES:
         return f"by rule: {RULES[source]}"
-    return (
-        "model-labelled, by the LLM companion"
-        if isinstance(source, LLMMonitor)
-        else "by a monitor"
-        if callable(source)
-        else "the user's"
-    )
+    if isinstance(source, LLMMonitor):
+        return "model-labelled, by the LLM companion"
+    return "by a monitor" if callable(source) else "the user's"
 
 
 def _name(source: Any) -> str:
     if isinstance(source, str) and source in RULES:
         return source
-    return (
-        "model-labelled"
-        if isinstance(source, LLMMonitor)
-        else getattr(source, "__name__", type(source).__name__)
-        if callable(source)
-        else "user"
-    )
+    if isinstance(source, LLMMonitor):
+        return "model-labelled"
+    return getattr(source, "__name__", type(source).__name__) if callable(source) else "user"
 
 
 def _given(source: Any, index: pd.MultiIndex) -> pd.Series:
     place, form = "the labels", "give a table with the columns episode, step and label (0 or 1, or a status)"
     if isinstance(source, str | os.PathLike):
+        place = str(source)
         try:
-            place, source = (
-                str(source),
-                pd.read_csv(source, dtype=str, keep_default_na=False, sep=None, engine="python", encoding="utf-8-sig"),
+            source = pd.read_csv(
+                source, dtype=str, keep_default_na=False, sep=None, engine="python", encoding="utf-8-sig"
             )
         except (OSError, ValueError) as error:
             raise PlanlensError(
@@ -114,18 +113,15 @@ def _given(source: Any, index: pd.MultiIndex) -> pd.Series:
     if not (isinstance(source, pd.DataFrame) and {*KEYS, "label"} <= {*source}):
         raise PlanlensError(f"{place}: {form}")
     values: dict[tuple[str, int], float] = {}
-    for row, (episode, step, label) in enumerate(
-        source[[*KEYS, "label"]].astype(object).fillna("").map(str).to_numpy(), 1
-    ):
+    texts = source[[*KEYS, "label"]].astype(object).fillna("").map(str).to_numpy()
+    for row, (episode, step, label) in enumerate(texts, 1):
         key, word = (episode, int(step) if step.strip().isdecimal() else -1), label.strip().lower()
-        if word not in _WORDS or key in values or key not in index:
-            problem = (
-                f"cannot read the label {label!r}"
-                if word not in _WORDS
-                else "it repeats a step"
-                if key in values
-                else f"there is no step {step} of episode {episode!r}"
-            )
-            raise PlanlensError(f"{place}, row {row}: {problem}. Steps count from 0; {form}")
+        for is_wrong, problem in [
+            (word not in _WORDS, f"cannot read the label {label!r}"),
+            (key in values, "it repeats a step"),
+            (key not in index, f"there is no step {step} of episode {episode!r}"),
+        ]:
+            if is_wrong:
+                raise PlanlensError(f"{place}, row {row}: {problem}. Steps count from 0; {form}")
         values[key] = _WORDS[word]
     return pd.Series([values.get(key, np.nan) for key in index], index)

@@ -12,7 +12,7 @@ from planlens.companion.verdict import DEGRADED, ON_TRACK, UNKNOWN, MonitorConte
 from planlens.episodes.turns import Turn
 from planlens.errors import PlanlensError
 from planlens.models.listening import Listener
-from planlens.probes.probe import Probe, load_probe, same_model
+from planlens.probes.probe import as_probe, same_model
 from planlens.serving.calls import Listen
 
 
@@ -33,7 +33,7 @@ class ProbeMonitor:
     any_model: bool = False
 
     def __post_init__(self) -> None:
-        probe = self.probe if isinstance(self.probe, Probe) else load_probe(self.probe)
+        probe = as_probe(self.probe)
         object.__setattr__(self, "probe", probe)
         if not re.fullmatch(r"reply(:\d+)?", probe.provenance.get("read", "reply")) or isinstance(probe.layer, str):
             raise PlanlensError(f"{probe!r} does not read a block's states on replies: fit one with train_companion")
@@ -42,9 +42,8 @@ class ProbeMonitor:
                 raise PlanlensError(
                     "give a threshold, or a probe from train_companion and a false_alarm_rate from 0 to 1"
                 )
-            object.__setattr__(
-                self, "threshold", alarm_threshold(probe.training["quiet_scores"], self.false_alarm_rate)
-            )
+            threshold = alarm_threshold(probe.training["quiet_scores"], self.false_alarm_rate)
+            object.__setattr__(self, "threshold", threshold)
 
     @property
     def listen(self) -> Listen:

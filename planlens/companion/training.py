@@ -1,6 +1,6 @@
 """Training the probe companion, and scoring it beside the baselines that it must beat."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,7 +106,8 @@ def train_companion(
     if window < 1 or not 0 <= false_alarm_rate <= 1:
         raise PlanlensError("window must be at least 1, and false_alarm_rate from 0 to 1")
     model, episodes = load_model(model, lazy=True), [episode for episode in read_episodes(episodes) if episode.steps]
-    table = labelling.label_table(labels, episodes, model, seed, progress)
+    sources = labelling.named_sources(labels)
+    table = labelling.label_table(sources, episodes, model, seed, progress)
     target = table.iloc[:, 0].dropna()
     if min((target == 0).sum(), (target == 1).sum()) < folds:
         raise PlanlensError(
@@ -136,11 +137,7 @@ def train_companion(
     values |= {"bag of words": fitted["bag_of_words"]} if "bag_of_words" in fitted else {}
     predictions = data.rows[KEYS].assign(fold=data.folds, label=data.labels > 0, **values)
 
-    first = next(
-        iter(
-            labels.values() if isinstance(labels, Mapping) else labels if isinstance(labels, list | tuple) else [labels]
-        )
-    )
+    first = next(iter(sources.values()))
     training = {"labels": labelling.describe_source(first), "quiet_scores": _quiet_scores(data, found.probe)}
     return CompanionTraining(
         replace(found.probe, training=found.probe.training | training),

@@ -104,11 +104,8 @@ class Companion:
         if len({probe.listen for probe in self._probes}) > 1:
             raise PlanlensError("a companion reads one layer with one window: use probes that agree in both")
         if self.task_types is not None:
-            object.__setattr__(
-                self,
-                "task_types",
-                (self.task_types,) if isinstance(self.task_types, str) else tuple(sorted(self.task_types)),
-            )
+            kinds = [self.task_types] if isinstance(self.task_types, str) else sorted(self.task_types)
+            object.__setattr__(self, "task_types", tuple(kinds))
 
     def watch(self, task: str = "", *, task_type: str | None = None, model: Any = None, seed: int = 0) -> "Watch":
         """Start to watch one episode. `model` is for an `LLMMonitor` that has none of its own."""
@@ -116,13 +113,8 @@ class Companion:
             raise PlanlensError("the LLMMonitor has no model to ask: give one to it, or here with model=")
         if self.task_types is not None and task_type is None:
             raise PlanlensError("this companion watches only some kinds of task: give the task's task_type")
-        return Watch(
-            self,
-            task,
-            self.task_types is None or task_type in self.task_types,
-            None if model is None else server_of(model),
-            seed,
-        )
+        is_on = self.task_types is None or task_type in self.task_types
+        return Watch(self, task, is_on, None if model is None else server_of(model), seed)
 
     @property
     def _probes(self) -> list[ProbeMonitor]:
@@ -195,14 +187,8 @@ class Watch:
         self._hits = 0 if verdict.status == ON_TRACK else self._hits + verdict.is_trouble
         alarm = verdict.is_trouble and self._hits >= companion.hits and check.step > self._quiet_until
         guidance = (companion.guidance or verdict.guidance or GUIDANCE[verdict.status]) if alarm else None
-        return replace(
-            check,
-            status=verdict.status,
-            score=float(verdict.score),
-            reason=verdict.reason,
-            alarm=alarm,
-            guidance=guidance,
-        )
+        check = replace(check, status=verdict.status, score=verdict.score, reason=verdict.reason)
+        return replace(check, alarm=alarm, guidance=guidance)
 
     def _responded(self, check: Check) -> Check:
         companion = self._companion

@@ -51,10 +51,8 @@ class Editor:
             positions, new = positions_of("last" if edit.at is None else edit.at, target, len(prompt.ids))
             if isinstance(edit, Hide):
                 span = positions_of(edit.span, target, len(prompt.ids))[0]
-                changes, positions = (
-                    [Change("hide", span)],
-                    np.setdiff1d(positions[positions > span.min(initial=2**31)], span),
-                )
+                changes = [Change("hide", span)]
+                positions = np.setdiff1d(positions[positions > span.min(initial=2**31)], span)
             elif isinstance(edit, Patch):
                 positions, rows = self._sources[id(edit)].for_prompt(target, positions)
             if len(positions) or (new and generating):

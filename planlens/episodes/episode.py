@@ -108,7 +108,8 @@ class Message:
     def ranges(self, tag: str) -> list[tuple[int, int]]:
         """The characters that carry `tag`: its spans, or else the whole content of a message so tagged."""
         spans = [(span.start, span.end) for span in self.spans if span.tag == tag]
-        return spans or [(0, len(self.content))] * (tag in self.tags and not self.calls(tag))
+        is_whole = not spans and tag in self.tags and not self.calls(tag)
+        return [(0, len(self.content))] if is_whole else spans
 
     def calls(self, tag: str) -> list[int]:
         """The indices of the tool calls that carry `tag`."""
@@ -285,7 +286,8 @@ class Episode:
         for later in range(index + 1, len(self.messages) if calls else 0):
             if self.messages[later].role == "assistant":
                 break
-            found += [later] * (self.messages[later].role == "tool")
+            if self.messages[later].role == "tool":
+                found.append(later)
         if len(calls) == len(ids):
             return found
         if len({*ids}) == len(ids) and all(self.messages[later].tool_call_id in ids for later in found):

@@ -78,8 +78,10 @@ def _episodes(source: Any, format: Format, unreadable: list[tuple[str, str]]) ->
                 copies[own] += 1
                 unique = f"{own}#{copies[own]}"
             copies[unique] += 1
-            renamed += [unique] * (unique != own)
-            yield found if unique == own else replace(found, id=unique)
+            if unique != own:
+                renamed.append(unique)
+                found = replace(found, id=unique)
+            yield found
     if not copies:
         raise PlanlensError(
             unreadable[0][1] if unreadable else "there are no episodes here: give a file, or a list of some"

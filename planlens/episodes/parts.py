@@ -48,7 +48,7 @@ def opening_length(messages: Sequence[Message]) -> int:
 def parts_of(episode: Episode, tags: Sequence[str] = ()) -> list[Part]:
     """In order: the tools, and each message's text by its kind. With `tags`, only the text that has one."""
     steps, opening = episode.steps, opening_length(episode.messages)
-    parts = [Part(TOOLS, -1, 0)] * (bool(episode.tools) and not tags)
+    parts = [Part(TOOLS, -1, 0)] if episode.tools and not tags else []
     for index, message in enumerate(episode.messages):
         base = Part("", index, bisect.bisect_right(steps, index))
         if tags:
@@ -105,11 +105,10 @@ def _own_parts(message: Message, base: Part) -> Iterator[Part]:
     acts = length if message.tool_calls else max([action_start(message), *(end for _, end in message.ranges(PLAN))])
     yield from _around_plan(message, base, "thought", acts)
     yield replace(base, kind="action", start=acts, end=length)
-    for kind, calls in [
-        (PLAN, planned),
-        ("action", tuple(i for i in range(len(message.tool_calls)) if i not in planned)),
-    ]:
-        yield from [replace(base, kind=kind, calls=calls)] * bool(calls)
+    if planned:
+        yield replace(base, kind=PLAN, calls=planned)
+    if others := tuple(i for i in range(len(message.tool_calls)) if i not in planned):
+        yield replace(base, kind="action", calls=others)
 
 
 def _around_plan(message: Message, base: Part, kind: str, stop: int) -> Iterator[Part]:

@@ -104,6 +104,12 @@ def move_plan_to_guard(episode: Episode, after: int = 2, request: str = GUARD_RE
     return replace(moved, plan_source=f"{describe_plan(episode)}, {_MOVED} after {after} steps")
 
 
+def place_plan(episode: Episode, plan: PlanChoice, guard_after: int | None) -> Episode:
+    """The episode under the options `plan` and `guard_after`. With neither it needs no plan, and stays as it is."""
+    episode = episode if plan is None else mark_plan(episode, plan)
+    return episode if guard_after is None else move_plan_to_guard(episode, guard_after)
+
+
 def describe_plan(episode: Episode) -> str:
     return episode.plan_source or ("tagged" if episode.pieces(PLAN) else "none found")
 
@@ -211,14 +217,11 @@ def _with_revisions(episode: Episode) -> Episode:
             {**call, "tags": [PLAN]} if i in message.calls(REVISION) else call
             for i, call in enumerate(message.tool_calls)
         ]
-        alone = REVISION in message.tags or (len(calls) == 1 and message.calls(REVISION))
-        tags = (
-            (PLAN,)
-            if alone
-            else (GUARD,)
-            if follows and message.role == "user" and message.content == _resume(episode)
-            else message.tags
-        )
+        tags = message.tags
+        if REVISION in tags or (len(calls) == 1 and message.calls(REVISION)):
+            tags = (PLAN,)
+        elif follows and message.role == "user" and message.content == _resume(episode):
+            tags = (GUARD,)
         messages.append(replace(message, tool_calls=tuple(calls), tags=tags))
     return replace(episode, messages=tuple(messages), plan_source=f"{describe_plan(episode)}, with its revisions")
 

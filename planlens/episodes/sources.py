@@ -70,13 +70,9 @@ def plain(value: Any, place: str, depth: int = 0) -> Any:
             return plain(getattr(value, method)(), place, depth + 1)
     if hasattr(value, "column_names"):  # a Hugging Face dataset
         return plain(list(value), place, depth + 1)
-    return (
-        plain(vars(value), place, depth + 1)
-        if dataclasses.is_dataclass(value)
-        else None
-        if str(value) in ("<NA>", "NaT")
-        else str(value)
-    )
+    if dataclasses.is_dataclass(value):
+        return plain(vars(value), place, depth + 1)
+    return None if str(value) in ("<NA>", "NaT") else str(value)
 
 
 def _path_records(name: str) -> Iterator[Record]:
@@ -119,10 +115,8 @@ def _file(path: Path) -> Iterator[Record]:
         if is_archive(path):
             yield from ((f"{path}, {name}", value) for name, value in archive_records(path))
         else:
-            yield from (
-                (str(path) + f", line {line}" * (not isinstance(value, str)), value)
-                for line, value in file_records(path)
-            )
+            for line, value in file_records(path):
+                yield str(path) if isinstance(value, str) else f"{path}, line {line}", value
 
     stem, count = Path(path.name.removesuffix(".gz")).stem, 0
     found = (Record(place, stem, value) for place, value in each())
@@ -165,9 +159,8 @@ def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Re
             # Claude Code's log, in which the other lines are its own notes.
             if not is_message(value.get("message")):
                 continue
-            value = value["message"] | {
-                "episode": f"{value.get('sessionId')}{'-subagent' * bool(value.get('isSidechain'))}"
-            }
+            session = value.get("sessionId")
+            value = value["message"] | {"episode": f"{session}-subagent" if value.get("isSidechain") else str(session)}
         if is_message(value) or _is_fragment(value):
             gathered.setdefault(_episode_of(value), Record(record.place, stem, [])).value.append(value)
         else:

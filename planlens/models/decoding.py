@@ -82,10 +82,8 @@ def make_batch(prompts: Sequence[Prompt], seeds: Sequence[int], decoding: Decodi
             if mark.change.tap is None:
                 raise PlanlensError("text cannot be hidden during generation: score continuations with logprobs")
             rows = marked.setdefault((order, mark.change), np.full((len(ids), ids.shape[1] + 1), -1))
-            rows[row, mark.positions - len(prompt.ids) - 1], rows[row, -1] = (
-                mark.rows,
-                np.max(mark.rows) if mark.new else -1,
-            )
+            rows[row, mark.positions - len(prompt.ids) - 1] = mark.rows
+            rows[row, -1] = np.max(mark.rows) if mark.new else -1
     edits = [edit_of(key[1], marked[key]) for key in sorted(marked, key=lambda key: key[0])]
     draws = np.array([1 - np.random.default_rng(seed).random(decoding.max_new_tokens) for seed in seeds])
     return {
@@ -95,7 +93,7 @@ def make_batch(prompts: Sequence[Prompt], seeds: Sequence[int], decoding: Decodi
         "temperature": decoding.temperature,
         "edits": [edit | {"rows": edit["rows"][:, :-1], "new": edit["rows"][:, -1]} for edit in edits],
         "tap": decoding.tap,
-        "stops": in_order([edit["stop"] for edit in edits] + [decoding.tap] * bool(decoding.tap)),
+        "stops": in_order([edit["stop"] for edit in edits] + ([decoding.tap] if decoding.tap else [])),
     }
 
 

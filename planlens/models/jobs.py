@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -54,6 +55,11 @@ class Readout:
     logprobs: list[np.ndarray]
     divergences: list[np.ndarray]
     extras: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @cached_property
+    def total_logprobs(self) -> np.ndarray:
+        """Each prompt's sum, or NaN where it scores no token."""
+        return np.array([values.sum() if len(values) else np.nan for values in self.logprobs])
 
 
 def batches(trees: Iterable[Tree], tokens: int) -> Iterator[list[Tree]]:
@@ -131,7 +137,7 @@ def make_job(
             hides.append({"nodes": tensor(nodes), "values": tensor(change.values)})
         else:
             edits.append(edit_of(change, rows) | {"nodes": tensor(nodes)})
-    needed = [*reading.taps, *[FINAL] * (whole or len(score_nodes) > 0)]
+    needed = [*reading.taps, FINAL] if whole or len(score_nodes) else reading.taps
     stops = in_order([*needed, *(edit["stop"] for edit in edits)])
     return {
         "taps": reading.taps,

@@ -27,6 +27,7 @@ from planlens.prompts.tree import Prompt, Sharing, Tree, common_prefix
 
 Forward = Callable[[dict[str, Any], dict[str, Any]], Any]  # see kernel.run_job
 
+_CPU_CHUNK, _GPU_CHUNK = 512, 2048
 _LIBRARIES = ("transformers.", "transformer_lens.model_bridge.", "nnsight.", "accelerate.")
 
 
@@ -71,7 +72,7 @@ class LocalModel(Model):
         return self._anatomy.setup(self.config, self._dtype, self._device)
 
     def _chunk_tokens(self, taps: list[Tap]) -> int:
-        return self._chunk or (512 if self._device.type == "cpu" else 2048)
+        return self._chunk or (_CPU_CHUNK if self._device.type == "cpu" else _GPU_CHUNK)
 
     def _generation_tokens(self) -> int:
         return 1 if has_user_hooks(self._modules()) else 8192 if self._device.type == "cpu" else 16384
@@ -172,7 +173,7 @@ class LocalModel(Model):
         return outputs
 
     def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
-        chunk = self._chunk or (2048 if torch.cuda.is_available() else 512)
+        chunk = self._chunk or (_GPU_CHUNK if torch.cuda.is_available() else _CPU_CHUNK)
         return ([job] for _, job, _ in _jobs(trees, reading, self._sharing, chunk))
 
 

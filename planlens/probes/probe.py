@@ -102,6 +102,12 @@ def load_probe(path: str | os.PathLike[str]) -> Probe:
     return Probe(weights=arrays["weights"], _calibration=calibration, **fields)
 
 
+def as_probe(probe: Probe | str | os.PathLike[str]) -> Probe:
+    if not isinstance(probe, Probe | str | os.PathLike):
+        raise PlanlensError(f"give a Probe or its file, not a {type(probe).__name__}: a result has one as .probe")
+    return probe if isinstance(probe, Probe) else load_probe(probe)
+
+
 def same_model(a: dict[str, Any], b: dict[str, Any]) -> bool:
     """False only where both are known. Weights tell, unless one side is remote or in another precision."""
     if "model" not in a or "model" not in b:

@@ -29,6 +29,9 @@ class Change:
         return derive_seed(self.kind, self.tap, self.values.tobytes(), heads)
 
 
+LABEL = Change("label", np.empty(0))
+
+
 @dataclass(frozen=True, eq=False)
 class Mark:
     """A change at some positions, each with its row of the values, and at generated tokens too if `new`."""

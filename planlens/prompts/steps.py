@@ -27,6 +27,15 @@ class Reply:
     action: int
     action_end: int
 
+    @property
+    def through_action(self) -> np.ndarray:
+        return self.ids[: self.action_end]
+
+    @property
+    def scored(self) -> int:
+        """How many of the last ids of `through_action` are the action."""
+        return max(0, self.action_end - self.action)
+
 
 def check_read(read: str) -> None:
     if not re.fullmatch(r"last|reply(:[1-9]\d*)?|span:.+", str(read)):
@@ -75,11 +84,10 @@ def step_prompts(
     """One prompt a step, or None where there is nothing to read: an empty reply, a span not yet written."""
     prompts: list[Prompt | None] = []
     for step, (index, ids) in enumerate(zip(episode.steps, template.encode(texts), strict=True)):
-        positions, scored = np.array([len(ids) - 1]), 0
+        positions = np.array([len(ids) - 1])
         if read.startswith("span:"):
-            positions = span_finder(template, episode.messages[:index], episode.tools, style)(
-                read.removeprefix("span:")
-            )
+            find_span = span_finder(template, episode.messages[:index], episode.tools, style)
+            positions = find_span(read.removeprefix("span:"))
         if read.startswith("reply"):
             reply = replies[step]
             if score and reply.action_end < len(reply.ids):
@@ -87,9 +95,8 @@ def step_prompts(
             positions = len(ids) + np.arange(len(reply.ids))[-int(read.partition(":")[2] or 0) :]
             ids = np.concatenate([ids, reply.ids])
         elif score:
-            ids = np.concatenate([ids, replies[step].ids[: replies[step].action_end]])
-        if score:
-            scored = max(0, replies[step].action_end - replies[step].action)
+            ids = np.concatenate([ids, replies[step].through_action])
+        scored = replies[step].scored if score else 0
         prompts.append(Prompt(ids, positions, scored) if len(positions) else None)
     return prompts
 

@@ -22,8 +22,10 @@ def merge_runs(
         manifest = run._manifest
         number, count = manifest["shard"]
         changed = differences(first["provenance"], manifest["provenance"])
-        changed += ["input"] * (manifest["selection"] != first["selection"])
-        changed += ["number of shards"] * (count != first["shard"][1])
+        if manifest["selection"] != first["selection"]:
+            changed.append("input")
+        if count != first["shard"][1]:
+            changed.append("number of shards")
         if changed:
             raise PlanlensError(f"{path} and {paths[0]} are of different runs (other {', '.join(changed)}): rerun one")
         if len(run._parts) < len(manifest["episodes"]):

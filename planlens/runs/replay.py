@@ -141,7 +141,7 @@ def plan_work(
     work = prepare(model, read_episodes(episodes), recipe, limit, _parse_shard(shard), noise_rows, progress)
     if not work.prepared and shard is None:
         reasons = [f"episode {line['episode']!r}: {line['reason']}" for line in work.skipped]
-        more = f"\n(and {len(reasons) - 3} more)" * (len(reasons) > 3)
+        more = f"\n(and {len(reasons) - 3} more)" if len(reasons) > 3 else ""
         raise PlanlensError("no episode can be replayed.\n" + "\n".join(reasons[:3]) + more)
     by_reason: dict[str, list[str]] = {}
     for line in work.skipped:

@@ -134,8 +134,8 @@ class Run:
     @property
     def notes(self) -> list[str]:
         """What a reader of these numbers should know, such as a condition that could not be made."""
-        shard = self._manifest["shard"]
-        return [f"this is one of {shard[1]} shards: merge them"] * (shard[1] > 1) + collect_notes(self._manifest)
+        shards, notes = self._manifest["shard"][1], collect_notes(self._manifest)
+        return [f"this is one of {shards} shards: merge them", *notes] if shards > 1 else notes
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the states, the tables and the report to a folder that `load_run` opens."""

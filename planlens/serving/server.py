@@ -74,7 +74,7 @@ class ModelServer(Server):
         template = self.model.template
         if isinstance(call, Score):
             reply = reply_of(template, call.reply, text)
-            return [(reply.ids[: reply.action_end], max(0, reply.action_end - reply.action))]
+            return [(reply.through_action, reply.scored)]
         if not isinstance(call, Choose):
             return [(_NOWHERE, 0)]
         closing = "\n</think>\n\n" * text.endswith(OPEN_THOUGHT)
@@ -137,13 +137,12 @@ class ModelServer(Server):
         ]
 
     def _result(self, call: Call, tokens: int, tails: list[np.ndarray], readout: Readout, row: int) -> Answer:
-        logprobs = readout.logprobs[row : row + len(tails)]
         if isinstance(call, Choose):
-            index = constrained(tails, logprobs, call.temperature, call.seed)
+            index = constrained(tails, readout.logprobs[row : row + len(tails)], call.temperature, call.seed)
             choice, state = call.choices[index], readout.states[row + index, 0].ravel() if call.listen else None
             return Answer(tokens, len(self.model.template.encode_raw(choice, start=False)), choice, state=state)
         if isinstance(call, Score):
-            return Answer(tokens, len(tails[0]), logprob=float(logprobs[0].sum()) if len(logprobs[0]) else np.nan)
+            return Answer(tokens, len(tails[0]), logprob=float(readout.total_logprobs[row]))
         return Answer(tokens, state=readout.states[row, 0])
 
 

@@ -44,12 +44,7 @@ def _search(record: Any, name: str, format: str | None, depth: int) -> list[Epis
                 return list(episodes)
     except PlanlensError as error:
         return [error]
-    except (
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ) as error:  # a field of another shape than its tool writes
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         return [PlanlensError(f"a field is missing or has the wrong type ({type(error).__name__}: {error}): mend it")]
     if depth == _WRAPPERS or not isinstance(record, Mapping | list):
         return []

@@ -17,9 +17,10 @@ def read(record: Any, default_id: str) -> list[Episode]:
         return []
     transcript, agent = Transcript(), record.get("agent") or {}
     for step in record["steps"]:
-        tags, calls = [SETUP] * bool(step.get("is_copied_context")), step.get("tool_calls") or []
+        tags = [SETUP] if step.get("is_copied_context") else []
         calls = [
-            {"id": c.get("tool_call_id"), "name": c["function_name"], "arguments": c.get("arguments")} for c in calls
+            {"id": call.get("tool_call_id"), "name": call["function_name"], "arguments": call.get("arguments")}
+            for call in step.get("tool_calls") or []
         ]
         turn = {"role": step["source"], "content": step.get("message"), "reasoning": step.get("reasoning_content")}
         transcript.add(turn | {"tool_calls": calls, "tags": tags})
@@ -30,14 +31,8 @@ def read(record: Any, default_id: str) -> list[Episode]:
             )
             if result.get("content") is not None or result.get("source_call_id"):
                 call = result.get("source_call_id") or (calls[0]["id"] if len(calls) == 1 else None)
-                transcript.add(
-                    {
-                        "role": "tool" if call else "user",
-                        "content": result.get("content"),
-                        "tool_call_id": call,
-                        "tags": tags,
-                    }
-                )
+                role = "tool" if call else "user"
+                transcript.add({"role": role, "content": result.get("content"), "tool_call_id": call, "tags": tags})
     meta = {key: value for key, value in record.items() if key not in ("steps", "agent", "subagent_trajectories")}
     meta |= {"agent": agent.get("name"), "model": agent.get("model_name")}
     name = record.get("trajectory_id") or default_id  # a session's id is shared by its continuations and subagents

@@ -33,9 +33,7 @@ def read(record: Any, default_id: str) -> list[Episode]:
     episode = build(record, [*turns, *reply], default_id, _name(record, turns))
     info = record.get("info")
     task = info.get("task") if isinstance(info, Mapping) else None
-    if (
-        isinstance(task, Mapping) and "instruction" in task
-    ):  # tau-bench, whose simulated users word one task anew each time
+    if isinstance(task, Mapping) and "instruction" in task:  # tau-bench, whose users word one task anew each time
         episode = replace(episode, meta={**episode.meta, "task": task["instruction"]})
     return [episode]
 
@@ -105,24 +103,17 @@ def _decoded(value: Any) -> Any:
 
 def _reply(record: Mapping[str, Any]) -> list[Any]:
     """The answer, where a request is logged with its response."""
-    response = record.get("response") or record
-    response = (
-        response.get("body") or response if isinstance(response, Mapping) and response is not record else response
-    )
+    response = record.get("response") or {"choices": record.get("choices")}
+    if isinstance(response, Mapping):
+        response = response.get("body") or response
     if isinstance(response, str):
         return [{"role": "assistant", "content": response}]
-    if (
-        isinstance(response, Mapping)
-        and response is not record
-        and ("role" in response or response.get("object") == "response")
-    ):
+    if not isinstance(response, Mapping):
+        return []
+    if "role" in response or response.get("object") == "response":
         return [response]
-    choices = response.get("choices") if isinstance(response, Mapping) else None
-    return [
-        choice["message"]
-        for choice in (choices if isinstance(choices, list) else [])[:1]
-        if isinstance(choice, Mapping) and "message" in choice
-    ]
+    choices = response["choices"][:1] if isinstance(response.get("choices"), list) else []
+    return [choice["message"] for choice in choices if isinstance(choice, Mapping) and "message" in choice]
 
 
 def _name(record: Mapping[str, Any], turns: list[Any]) -> str:

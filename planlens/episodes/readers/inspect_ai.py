@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from planlens.episodes.calls import map_strings
 from planlens.episodes.episode import Episode
 from planlens.episodes.readers.blocks import Transcript
 from planlens.errors import PlanlensError
@@ -32,14 +33,12 @@ def read(record: Any, default_id: str) -> list[Episode | PlanlensError]:
 
 
 def _sample(sample: Mapping[str, Any], run: Mapping[str, Any]) -> Episode:
+    def attached(text: str) -> str:
+        match = _ATTACHMENT.fullmatch(text)
+        return (sample.get("attachments") or {}).get(match[1], text) if match else text
+
     def resolved(value: Any) -> Any:
-        if isinstance(value, Mapping | list):
-            return (
-                {k: resolved(v) for k, v in value.items()} if isinstance(value, Mapping) else list(map(resolved, value))
-            )
-        if isinstance(value, str) and (match := _ATTACHMENT.fullmatch(value)):
-            return (sample.get("attachments") or {}).get(match[1], value)
-        return value
+        return map_strings(value, attached)
 
     events = sample.get("events") or (sample.get("transcript") or {}).get("events") or []
     tools = {
@@ -50,10 +49,9 @@ def _sample(sample: Mapping[str, Any], run: Mapping[str, Any]) -> Episode:
     meta |= {f"score_{name}": score.get("value") for name, score in (sample.get("scores") or {}).items()}
     meta |= {key: sample[key].get(part) for key, part in [("error", "message"), ("limit", "type")] if sample.get(key)}
     meta |= {"task": resolved(sample["input"])} if isinstance(sample.get("input"), str) else {}
-    name = f"{sample.get('id')}" + f"_epoch_{meta['epoch']}" * (meta["epoch"] != 1)
-    return Transcript(map(_converted, resolved(sample.get("messages") or []))).episode(
-        name, "inspect", meta, resolved([*tools.values()])
-    )
+    name = str(sample.get("id")) if meta["epoch"] == 1 else f"{sample.get('id')}_epoch_{meta['epoch']}"
+    transcript = Transcript(map(_converted, resolved(sample.get("messages") or [])))
+    return transcript.episode(name, "inspect", meta, resolved([*tools.values()]))
 
 
 def _converted(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,4 +66,4 @@ def _converted(message: Mapping[str, Any]) -> dict[str, Any]:
     said = [{"type": "text", "text": f"Error: {error.get('message') if isinstance(error, Mapping) else error}"}]
     content = raw.get("content")
     blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    return raw | {"name": raw.get("function"), "content": said * bool(error) + blocks}
+    return raw | {"name": raw.get("function"), "content": said + blocks if error else blocks}

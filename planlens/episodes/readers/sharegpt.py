@@ -37,9 +37,7 @@ def read(record: Any, default_id: str) -> list[Episode]:
 
 def _converted(turn: Any) -> Any:
     raw = {{"from": "role", "value": "content"}.get(key, key): value for key, value in turn.items()}
-    if (
-        str(raw.get("role")).lower() == "function_call"
-    ):  # LLaMA-Factory's: the value is a call, or a list of calls, as JSON
+    if str(raw.get("role")).lower() == "function_call":  # LLaMA-Factory's: a call, or a list of calls, as JSON
         with contextlib.suppress(TypeError, ValueError, LookupError, RecursionError):
             calls = json.loads(raw["content"])
             calls = calls if isinstance(calls, list) else [calls]
