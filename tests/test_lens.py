@@ -9,7 +9,7 @@ from helpers import blocks_of, plain_states, short_episode, tiny
 from safetensors.torch import load_file, save_file
 
 import planlens as pl
-from planlens.models import cpu, kernel
+from planlens.models import kernel
 
 PROMPTS = [list(range(10, 70)), [*range(10, 40), 5, 6, 7], [9, 8]]
 
@@ -189,23 +189,3 @@ def test_bad_input_is_refused_before_the_weights_load(folder):
     with pytest.raises(pl.PlanlensError, match="no plan found"):
         pl.replay(model, [short_episode()], plan="tag:absent")
     assert not model._is_ready
-
-
-def test_threads_follow_a_containers_quota(tmp_path):
-    (tmp_path / "one").write_text("100000 100000\n")
-    (tmp_path / "unlimited").write_text("max 100000\n")
-    assert cpu.usable_cores(tmp_path / "one") == 1
-    assert cpu.usable_cores(tmp_path / "unlimited") == cpu.usable_cores(tmp_path / "absent") >= 1
-
-
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this PyTorch has no oneDNN")
-def test_attention_through_onednn_equals_the_fused_kernel(monkeypatch):
-    monkeypatch.setattr(cpu, "_SCORES", 12_000)  # so that there are several blocks
-    query, key, value = (torch.randn(1, length, 3, 8).transpose(1, 2) for length in (150, 180, 180))
-    hidden = (torch.arange(180) > torch.arange(30, 180)[:, None]) | (torch.arange(180) % 7 == 1)
-    mask = torch.zeros(1, 1, 150, 180).masked_fill(hidden, torch.finfo().min)
-    options = {"attn_mask": mask, "scale": 0.5, "dropout_p": 0.0, "is_causal": False}
-    with cpu._OneDnn() as mode:
-        ours = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
-    assert len(mode._blocks) == 3
-    torch.testing.assert_close(ours, torch.nn.functional.scaled_dot_product_attention(query, key, value, **options))

@@ -56,6 +56,7 @@ class Anatomy:
     final_norm: str
     unembed: str
     inner: dict[str, str | None]
+    mlp: str | None
     forward_options: dict[str, Any]
 
     @classmethod
@@ -87,7 +88,7 @@ class Anatomy:
         # from its later blocks, and nnsight would take our masks apart as if they were a batch's.
         trims = "logits_to_keep" in inspect.signature(type(model).forward).parameters
         options = {"logits_to_keep": torch.tensor([0])} if trims else {}
-        return cls(embed, stacks[0], count, f"{parent}.{norm}", unembed, inner, options)
+        return cls(embed, stacks[0], count, f"{parent}.{norm}", unembed, inner, mlp, options)
 
     def locate(self, tap: Tap) -> tuple[str, str]:
         """The module whose `input` or `output` a tap reads."""

@@ -11,22 +11,28 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from planlens.models import attention
+
 _SCORES = 300_000  # attention scores that fit a core's cache
+_STACKED_ROWS = 384  # in a block for the fused kernel
+_FEWEST_ROWS = 64  # under which cutting a mask costs more than it saves
+_SHARED_KEYS = "TRANSFORMERS_SDPA_FORCE_GQA"  # without it, transformers copies the keys for each head under a mask
 
 
 @contextlib.contextmanager
-def tuned_cpu() -> Iterator[None]:
-    """Use no more threads than there are cores for us, and the faster matrix library."""
-    threads = torch.get_num_threads()
-    usable = threads if "OMP_NUM_THREADS" in os.environ else min(threads, usable_cores())
-    if usable != threads:
-        torch.set_num_threads(usable)
-    try:
-        with _OneDnn() if _prefers_onednn() else contextlib.nullcontext():
-            yield
-    finally:
-        if usable != threads:
-            torch.set_num_threads(threads)
+def tuned_cpu(tree: bool = False) -> Iterator[None]:
+    """Use no more threads than we have cores, the faster matrix library, and for a `tree` attention by branches."""
+    with contextlib.ExitStack() as undo:
+        threads = torch.get_num_threads()
+        if "OMP_NUM_THREADS" not in os.environ and usable_cores() < threads:
+            torch.set_num_threads(usable_cores())
+            undo.callback(torch.set_num_threads, threads)
+        if tree and _SHARED_KEYS not in os.environ:
+            os.environ[_SHARED_KEYS] = "1"
+            undo.callback(os.environ.pop, _SHARED_KEYS, None)
+        if tree or _prefers_onednn():
+            undo.enter_context(_Tuned(_prefers_onednn()))
+        yield
 
 
 def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
@@ -53,38 +59,46 @@ def _prefers_onednn() -> bool:
     return amd and wide and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-class _OneDnn(TorchFunctionMode):
-    """Sends linear layers, and the two products inside masked attention, through oneDNN."""
+class _Tuned(TorchFunctionMode):
+    """Takes masked attention branch by branch. With `onednn`, it and linear layers go through that library."""
 
-    _mask: Any = None  # the last one seen, which every layer of a pass shares
+    def __init__(self, onednn: bool) -> None:
+        super().__init__()
+        self._onednn = onednn
+        # The layers of a pass share a mask, or with sliding windows two. Each is kept, so that its id stays its own.
+        self._cut: dict[tuple[int, int], tuple[torch.Tensor, list[attention.Branch]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.nn.functional.linear and len(args) == 3 and not kwargs:
+        if self._onednn and func is torch.nn.functional.linear and len(args) == 3 and not kwargs:
             x, weight, bias = args
             plain = type(weight) is torch.nn.Parameter and x.dtype == weight.dtype == torch.float32
             if plain and x.is_cpu and weight.is_cpu and x.numel():
                 return _product(x.contiguous(), weight, bias)
         if func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3 and _suits(*args, **kwargs):
-            return self._attention(kwargs["attn_mask"], kwargs.get("scale"), *args)
+            return self._attention(kwargs["attn_mask"], kwargs.get("scale"), *(x[0] for x in args))[None]
         return func(*args, **kwargs)
 
     def _attention(self, mask: Any, scale: float | None, query: Any, key: Any, value: Any) -> Any:
-        """A block of queries at a time, over only the keys that some of them see."""
-        if mask is not self._mask:
-            self._mask, self._blocks = mask, []
-            for places in torch.arange(mask.shape[2]).tensor_split(math.ceil(mask[0, 0].numel() / _SCORES)):
-                part = mask[0, 0, places]
-                seen = torch.nonzero(part.amax(0) > torch.finfo(mask.dtype).min)[:, 0]
-                self._blocks.append((slice(int(places[0]), int(places[-1]) + 1), seen, part[:, seen]))
-        query = query[0] * (query.shape[-1] ** -0.5 if scale is None else scale)
-        output = query.new_empty(query.shape[1], len(query), value.shape[-1])
-        for rows, seen, bias in self._blocks:
-            keys, values = key[0].index_select(1, seen), value[0].index_select(1, seen)
-            for head in range(len(query)):
-                scores = _product(query[head, rows].contiguous(), keys[head]).add_(bias)
-                output[rows, head] = _product(scores.softmax(-1), values[head].T)
-        return output.transpose(0, 1)[None]
+        kernel: attention.Kernel
+        if self._onednn and query.dtype == torch.float32 and _SCORES // key.shape[1] >= _FEWEST_ROWS:
+            kernel, rows, repeats = _onednn_attention, _SCORES // key.shape[1], 1
+        else:
+            repeats = len(query) // len(key)
+            kernel, rows = attention.fused, max(1, _STACKED_ROWS // repeats)
+        if (name := (id(mask), repeats)) not in self._cut:
+            self._cut = dict(list(self._cut.items())[-1:])
+            self._cut[name] = mask, attention.branches_of(mask[0, 0], rows, repeats)
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        return attention.attend(self._cut[name][1], query, key, value, scale, kernel)
+
+
+def _onednn_attention(query: Any, key: Any, value: Any, bias: Any, scale: float) -> torch.Tensor:
+    outputs, group = [], len(query) // len(key)
+    for head, rows in enumerate(query * scale):
+        scores = _product(rows.contiguous(), key[head // group].contiguous()).add_(bias)
+        outputs.append(_product(scores.softmax(-1), value[head // group].contiguous().T))
+    return torch.stack(outputs)
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -92,9 +106,9 @@ def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = 
 
 
 def _suits(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> bool:
-    """One sequence in float32 under one additive mask, of a size at which this beats the fused kernel."""
-    if attn_mask is None or query.dim() != 4 or any(value for name, value in options.items() if name != "scale"):
+    """One sequence of some length, under one additive mask."""
+    if attn_mask is None or query.dim() != 4 or any(options.get(name) for name in {*options} - {"scale", "enable_gqa"}):
         return False
-    plain = query.is_cpu and query.dtype == attn_mask.dtype == torch.float32 and query.shape[:2] == key.shape[:2]
-    sized = len(query) == 1 and query.shape[2] >= 64 and key.shape[2] <= _SCORES // 64
+    plain = query.is_cpu and query.dtype == attn_mask.dtype and key.shape[:3] == value.shape[:3]
+    sized = len(query) == len(key) == 1 and query.shape[2] >= _FEWEST_ROWS and query.shape[1] % key.shape[1] == 0
     return plain and sized and attn_mask.shape == (1, 1, query.shape[2], key.shape[2])

@@ -1,7 +1,10 @@
 """PyTorch hooks that read a module's input or output, and may replace it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from planlens.models.editing import primary, with_primary
 
@@ -26,3 +29,21 @@ def attach_to(model: Any, path: str, side: str, see: See) -> Callable[[], None]:
         else module.register_forward_pre_hook(before, with_kwargs=True)
     )
     return handle.remove
+
+
+@contextlib.contextmanager
+def only_at(model: Any, path: str, rows: torch.Tensor) -> Iterator[None]:
+    """Have a module that treats each position alone work on these rows, and give zeros at the others."""
+    lengths = []
+
+    def narrow(value: torch.Tensor) -> torch.Tensor:
+        lengths.append(value.shape[1])
+        return value[:, rows.to(value.device)]
+
+    def widen(value: torch.Tensor) -> torch.Tensor:
+        return value.new_zeros(len(value), lengths.pop(), value.shape[2]).index_copy_(1, rows.to(value.device), value)
+
+    with contextlib.ExitStack() as hooks:
+        hooks.callback(attach_to(model, path, "input", narrow))
+        hooks.callback(attach_to(model, path, "output", widen))
+        yield

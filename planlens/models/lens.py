@@ -21,7 +21,7 @@ from planlens.errors import PlanlensError
 from planlens.layers import EMBED, FINAL_NORM, Layer
 from planlens.models import editing, finishing, selfcheck
 from planlens.models.decoding import Batch, Decoded, decoded
-from planlens.models.hooks import See, attach_to
+from planlens.models.hooks import See, attach_to, only_at
 from planlens.models.jobs import FINAL, SITES, Job, Tap
 from planlens.models.local import Forward, LocalModel, fingerprint, has_user_hooks
 
@@ -104,7 +104,7 @@ class LensModel(LocalModel):
 
     def _chunk_tokens(self, taps: list[Tap]) -> int:
         eager = self._through_bridge(taps) or self._hf.config._attn_implementation == "eager"
-        return self._chunk or super()._chunk_tokens(taps) // (2 if eager else 1)
+        return self._chunk or super()._chunk_tokens(taps) // (4 if eager else 1)
 
     def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
         results = super()._check_runs(plain, tuned)
@@ -122,7 +122,19 @@ class LensModel(LocalModel):
     def _forward(self, job: Job) -> Forward:
         if self._through_bridge(job["stops"]):
             return self._bridge_forward(job)
-        return _hooked(self._hf, job, self._attach, lambda tap, step, value: value[0, step["picks"]])
+        forward = _hooked(self._hf, job, self._attach, lambda tap, step, value: value[0, step["picks"]])
+        last = job["stops"][-1][1]
+        if not (self.takes_masks() and self._anatomy.mlp) or last == EMBED:
+            return forward
+        mlp = f"{self._anatomy.blocks}.{self.n_layers - 1 if last == FINAL_NORM else last}.{self._anatomy.mlp}"
+
+        def trimmed(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
+            """No attention follows the last MLP of a pass, so only the rows that are read need it."""
+            rows = torch.cat([step["picks"], step["score_picks"], torch.tensor([0])]).unique()  # never none
+            with only_at(self._hf, mlp, rows):
+                return forward(step, inputs)
+
+        return trimmed
 
     def _attach(self, tap: Tap, see: See) -> Callable[[], None]:
         return attach_to(self._hf, *self._anatomy.locate(tap), see)

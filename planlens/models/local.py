@@ -27,7 +27,7 @@ from planlens.prompts.tree import Prompt, Sharing, Tree, common_prefix
 
 Forward = Callable[[dict[str, Any], dict[str, Any]], Any]  # see kernel.run_job
 
-_CPU_CHUNK, _GPU_CHUNK = 512, 2048
+_CPU_CHUNK, _GPU_CHUNK = 1024, 2048
 _LIBRARIES = ("transformers.", "transformer_lens.model_bridge.", "nnsight.", "accelerate.")
 
 
@@ -87,13 +87,13 @@ class LocalModel(Model):
         }
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, tree: bool = False) -> Iterator[None]:
         """No gradients and no dropout, and the user's model as it was afterwards."""
         training = [module for module in self._modules() if module.training]
         for module in training:
             module.training = False
         try:
-            with torch.no_grad(), tuned_cpu() if self._device.type == "cpu" else contextlib.nullcontext():
+            with torch.no_grad(), tuned_cpu(tree) if self._device.type == "cpu" else contextlib.nullcontext():
                 yield
         except torch.OutOfMemoryError as error:
             raise PlanlensError(
@@ -107,7 +107,7 @@ class LocalModel(Model):
         self, job: Job, forward: Forward, cache: Any = None, held: Any = None, visit: Visit | None = None
     ) -> tuple[Any, Any, Any]:
         setup = self._setup
-        with self._running():
+        with self._running(job["packed"]):
             result, cache, held = kernel.run_job(job, setup, forward, cache, held, visit)
             return result | finishing.finish_job(job, setup, result, self._active().get_submodule), cache, held
 

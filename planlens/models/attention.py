@@ -1,0 +1,68 @@
+"""Attention under a tree's mask on a CPU, where the fused kernel would also compute every score that the mask hides."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+# Given queries, keys and values as [head, position, width], an additive bias and a scale, it gives the heads' output.
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]
+
+_SHORTEST = 32  # rows: a shorter branch shares its neighbour's keys
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Neighbouring rows, and the `keys` that any of them sees. Each block is some rows, their part of those, a bias."""
+
+    keys: torch.Tensor | slice
+    blocks: list[tuple[slice, slice, torch.Tensor]]
+
+
+def branches_of(mask: torch.Tensor, rows: int, repeats: int) -> list[Branch]:
+    """Cut an additive `[row, key]` mask into blocks of at most `rows`, with each bias stacked `repeats` times."""
+    seen = mask > torch.finfo(mask.dtype).min
+    cuts = [0]
+    for row in (torch.nonzero(seen.sum(1).diff() < -_SHORTEST)[:, 0] + 1).tolist():  # where the tree turns back
+        if min(row - cuts[-1], len(mask) - row) >= _SHORTEST:
+            cuts.append(row)
+    branches = []
+    for first, stop in pairwise([*cuts, len(mask)]):
+        keys, blocks = torch.nonzero(seen[first:stop].any(0))[:, 0], []
+        edges = torch.linspace(first, stop, math.ceil((stop - first) / rows) + 1).round().int().tolist()
+        for block in map(slice, edges, edges[1:]):
+            part = _bounds(torch.nonzero(seen[block].any(0)[keys])[:, 0])
+            blocks.append((block, part, mask[block, keys[part]].repeat(repeats, 1)))
+        run = _bounds(keys)
+        branches.append(Branch(run if run.stop - run.start == len(keys) else keys, blocks))
+    return branches
+
+
+def attend(
+    branches: list[Branch], query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, kernel: Kernel
+) -> torch.Tensor:
+    """One sequence's attention, as `[head, row, width]`."""
+    output = query.new_empty(query.shape[1], len(query), value.shape[-1]).transpose(0, 1)
+    for branch in branches:
+        keys, values = (
+            x[:, branch.keys] if isinstance(branch.keys, slice) else x.index_select(1, branch.keys)
+            for x in (key, value)
+        )
+        for rows, part, bias in branch.blocks:
+            output[:, rows] = kernel(query[:, rows], keys[:, part], values[:, part], bias, scale)
+    return output
+
+
+def fused(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """PyTorch's kernel. Heads that share their keys go in as one longer head, so the bias must be stacked for them."""
+    stacked = query.reshape(1, len(key), -1, query.shape[-1])
+    output = torch.nn.functional.scaled_dot_product_attention(stacked, key[None], value[None], bias, scale=scale)
+    return output.reshape(*query.shape[:2], -1)
+
+
+def _bounds(indices: torch.Tensor) -> slice:
+    return slice(int(indices[0]), int(indices[-1]) + 1)
