@@ -1,15 +1,17 @@
 """Replay of one real 20-step episode at all layers, beside the scripts that a researcher would write and the floor.
 
 Each script's distances are checked against planlens's. A script that makes a pass for each step is timed on every
-fourth step, and scaled by tokens.
+fourth step, and scaled by tokens. The bare pass and the floor are timed on the longest prompt, and scaled to the
+distinct tokens.
 """
 
-import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import common
 import nnsight
+import pandas as pd
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,8 +20,9 @@ import planlens as pl
 from planlens.conditions import BUILT_IN
 from planlens.models.cpu import tuned_cpu
 
-ROUNDS, STRIDE = 3, 4
+ROUNDS, STRIDE = 7, 4
 FOUR = ["strip", "filler", "shuffle", "swap"]
+JOBS = {"strip": ["strip"], "four": FOUR}
 Prompts = list[list[int]]
 
 
@@ -74,64 +77,75 @@ def floor(hf: Any, length: int) -> Callable[[], None]:
     return work
 
 
+def variants_of(model: Any, episodes: list[pl.Episode]) -> list[pl.Episode]:
+    """The first episode, and the very episodes that planlens's conditions make of it."""
+    made = {"original": episodes[0]}
+
+    def kept(name: str) -> Any:
+        return lambda episode, context: made.setdefault(name, BUILT_IN[name](episode, context))
+
+    pl.dry_run(model, episodes, conditions={f"{name} ": kept(name) for name in FOUR}, limit=1)
+    return list(made.values())
+
+
 @torch.no_grad()
 def main() -> None:
     episodes, tokenizer = common.twenty_step_episodes(), AutoTokenizer.from_pretrained(common.MODEL)
     hf = AutoModelForCausalLM.from_pretrained(common.MODEL, dtype="float32", attn_implementation="sdpa")
-    models = {dtype: pl.load_model(common.MODEL, device="cpu", dtype=dtype) for dtype in ("float32", "bfloat16")}
+    model, narrow = (pl.load_model(common.MODEL, device="cpu", dtype=dtype) for dtype in ("float32", "bfloat16"))
+    prompts = [common.step_ids(tokenizer, episode) for episode in variants_of(model, episodes)]
+    longest = prompts[0][-1]
 
-    # The scripts are handed the very episodes that planlens's conditions make.
-    variants = {"original": episodes[0]}
+    def ours(model: Any, conditions: list[str]) -> pd.DataFrame:
+        return pl.replay(model, episodes, conditions=conditions, limit=1, progress=False).signal
 
-    def kept(name: str) -> Any:
-        return lambda episode, context: variants.setdefault(name, BUILT_IN[name](episode, context))
+    signal = ours(model, FOUR)  # also a warm-up
 
-    cost = pl.dry_run(models["float32"], episodes, conditions={f"{name} ": kept(name) for name in FOUR}, limit=1)
-    prompts = [common.step_ids(tokenizer, episode) for episode in variants.values()]
-    longest, signals = prompts[0][-1], {}
+    def script(states: Any, runs: int, stride: int) -> None:
+        first, stripped, *_ = (states(some[stride - 1 :: stride]) for some in prompts[:runs])
+        theirs = common.distances(first, stripped)[:, :-1]  # Hugging Face's last state is normed
+        common.assert_agrees(signal[signal["step"] % stride == stride - 1], theirs)
 
-    def ours(dtype: str) -> None:
-        signals[dtype] = pl.replay(models[dtype], episodes, limit=1, progress=False).signal
+    def tokens(runs: int, stride: int) -> int:
+        return sum(len(ids) for some in prompts[:runs] for ids in some[stride - 1 :: stride])
 
-    def script(states: Any, stride: int) -> None:
-        first, stripped, *_ = (states(some[stride - 1 :: stride]) for some in prompts[: 2 if stride > 1 else None])
-        signal = signals["float32"][signals["float32"]["step"] % stride == stride - 1]
-        common.assert_agrees(signal, common.distances(first, stripped)[:, :-1])  # Hugging Face's last state is normed
-
-    per_token = cost.computed_tokens / len(longest)
-    sampled = sum(len(ids) for some in prompts for ids in some) / sum(
-        len(ids) for some in prompts[:2] for ids in some[STRIDE - 1 :: STRIDE]
-    )
-    work: dict[str, tuple[Callable[[], Any], float, int]] = {
-        "planlens": (lambda: ours("float32"), 1, ROUNDS),
-        "planlens, bfloat16": (lambda: ours("bfloat16"), 1, ROUNDS),
-        "a bare pass, for the distinct tokens": (
-            lambda: hf.model(torch.tensor([longest]), use_cache=False),
-            per_token,
-            ROUNDS,
-        ),
-        "the floor, for the distinct tokens": (floor(hf, len(longest)), per_token, ROUNDS),
+    distinct = {
+        job: pl.dry_run(model, episodes, conditions=names, limit=1).computed_tokens for job, names in JOBS.items()
     }
+    per_token = {job: count / len(longest) for job, count in distinct.items()}
+    # Each piece of work: its row, what to time, how often, and for which columns it stands, at what scale.
+    work: list[tuple[str, Callable[[], Any], int, dict[str, float]]] = [
+        *(("planlens", partial(ours, model, names), ROUNDS, {job: 1}) for job, names in JOBS.items()),
+        ("planlens, bfloat16", partial(ours, narrow, FOUR), 1, {"four": 1}),
+        ("a bare pass", lambda: hf.model(torch.tensor([longest]), use_cache=False), ROUNDS, per_token),
+        ("the floor", floor(hf, len(longest)), ROUNDS, per_token),
+    ]
     for name, (states, each_step) in scripts(hf, tokenizer).items():
-        rounds = ROUNDS if name == "Hugging Face, a pass a condition" else 1
-        work[name] = (lambda s=states, n=STRIDE if each_step else 1: script(s, n), sampled if each_step else 1, rounds)
-    times: dict[str, list[float]] = {name: [] for name in work}
-    ours("float32")  # a warm-up
+        if each_step:
+            scales = {job: tokens(1 + len(names), 1) / tokens(2, STRIDE) for job, names in JOBS.items()}
+            work.append((name, partial(script, states, 2, STRIDE), 1, scales))
+        else:
+            rounds = ROUNDS if name.startswith("Hugging Face") else 1
+            work += [
+                (name, partial(script, states, 1 + len(names), 1), rounds, {job: 1}) for job, names in JOBS.items()
+            ]
+
+    times = []
     for turn in range(ROUNDS):
-        for name, (run, scale, rounds) in work.items():
-            times[name] += [common.timed(run)[0] * scale] if turn < rounds else []
-    seconds = {name: statistics.median(values) for name, values in times.items()}
-    common.show(
-        [
-            {"": name, "seconds": value, "times planlens's": value / seconds["planlens"]}
-            for name, value in seconds.items()
-        ]
+        for name, run, rounds, scales in work:
+            if turn < rounds:
+                seconds = common.timed(run)[0]
+                times += [(name, job, seconds * scale) for job, scale in scales.items()]
+    table = pd.DataFrame(times, columns=["", "job", "s"]).pivot_table("s", "", "job", "median", sort=False)
+    ratios = (table / table.loc["planlens"]).add_suffix(", times planlens's")
+    common.show(table.add_suffix(", seconds").join(ratios).reset_index().to_dict("records"))
+    print(f"Distinct tokens: {distinct}.")
+
+    exact, rough = (
+        some.query("offset >= 1").groupby(["condition", "step"])["distance"].mean()
+        for some in (signal, ours(narrow, FOUR))
     )
-    a, b = (
-        signal.query("offset >= 1").groupby(["condition", "step"])["distance"].mean() for signal in signals.values()
-    )
-    errors = (b / a - 1).abs()
-    print(f"{cost.computed_tokens} distinct tokens.")
+    errors = (rough / exact - 1).abs()
     print(f"bfloat16 moves a step's mean distance by a median of {errors.median():.1%}, at most {errors.max():.1%}.")
 
 
