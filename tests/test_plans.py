@@ -7,6 +7,7 @@ import pytest
 from helpers import assert_states, chat_ids, plain_states, short_episode, tiny, turn
 
 import planlens as pl
+from planlens.prompts.steps import span_finder
 
 
 def call(name, id, **arguments):
@@ -47,6 +48,28 @@ def test_a_plan_call_goes_with_its_result_and_its_revisions_stay(beside):
     whole = pl.mark_plan(episode, "with-revisions")
     assert "Wash it" not in json.dumps(whole.without_plan().to_dict()) and len(whole.texts("plan")) == 2
     assert len(pl.mark_plan(episode, "regex:Done").steps) == 3  # the call is a step again
+
+
+@pytest.mark.parametrize("printed", [repr, json.dumps])
+def test_controls_also_replace_the_plan_where_its_result_repeats_it(model, printed):
+    records = [
+        with_plan_tool(first='Open "the" café\'s drawer'),
+        with_plan_tool("b", True, "Heat the egg at the stove"),
+    ]
+    for record in records:
+        listed = printed(record["messages"][1]["tool_calls"][-1]["arguments"]["todos"])
+        record["messages"][-4]["content"] = f"Updated todo list to {listed}"
+    episode = pl.read_episodes(records)[0]
+    assert episode.with_plan("one\ntwo").messages[2].content == f"Updated todo list to {printed(todos('one', 'two'))}"
+    assert episode.with_plan(episode.plan) == episode
+
+    run = pl.replay(model, records, layers=[1])
+    assert not run.signal.query("condition in ['filler', 'shuffle']")["token_difference"].any()
+    for name in ("filler", "shuffle", "swap"):
+        assert "s drawer" not in run.activations(name).select(episode="a").rows["text"].sum()
+    ids = pl.capture(model, [episode], read="tokens", layers=[0]).rows.query("step == 0")["token"].to_numpy()
+    inside = span_finder(model.template, episode.messages[:3], (), model.template.style(episode, False))("plan")
+    assert model.tokenizer.decode(ids[inside]).count("Wash it at the sink") == 2
 
 
 def test_a_plan_call_is_replayed_through_the_template_under_every_condition(data, tokenizer):

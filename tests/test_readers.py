@@ -275,6 +275,16 @@ ITEM = {"type": "message", "role": "assistant", "content": [{"type": "output_tex
 AI, RESULT = {"type": "ai", "content": "a"}, {"type": "tool", "content": "r"}
 
 
+STREAM = [
+    {"Todo.before_agent": None},
+    {"model": {"messages": [AI]}},
+    {"Todo.after_model": None},
+    {"tools": {"messages": [RESULT]}},
+    {"count": {"calls": 1}},
+    {"model": {"messages": [AI]}},
+]
+
+
 def logged(role, content, **more):
     return {"type": role, "sessionId": "s", "message": {"role": role, "content": content, **more}}
 
@@ -307,6 +317,17 @@ def logged(role, content, **more):
             [{"bot": {"messages": [AI]}}, {"tools": {"messages": [RESULT], "todos": []}}, {"bot": {"messages": [AI]}}],
             [["a", "r", "a"]],
         ),
+        (STREAM, [["a", "r", "a"]]),
+        ([STREAM], [["a", "r", "a"]]),
+        (
+            [
+                [
+                    {"role": "assistant", "tool_calls": [{"function": "f"}]},
+                    turn("tool", "") | {"error": {"message": "no"}},
+                ]
+            ],
+            [["", "Error: no"]],
+        ),
         ([{"values": {"messages": [AI]}, "metadata": {"writes": {"agent": {"messages": [AI]}}}}], [["a"]]),
         ([[U | {"tool_calls": "null"}, {"role": "assistant"}]], [["q", ""]]),
         (
@@ -327,6 +348,16 @@ def test_other_shapes_of_log(lines, expected, tmp_path):
     (tmp_path / "log").write_text("\n".join(map(json.dumps, lines)))
     episodes = pl.read_episodes(tmp_path / "log")
     assert [[m.content for m in episode.messages] for episode in episodes] == expected and not episodes.unreadable
+
+
+def test_blocks_that_were_saved_as_their_repr_are_refused():
+    with pytest.raises(pl.PlanlensError, match=r"message 1: ToolUseBlock.*model_dump"):
+        pl.read_episodes([U, {"role": "assistant", "content": ["ToolUseBlock(id='1', input={}, name='f')"]}])
+
+
+def test_snapshots_of_one_run_are_pointed_out():
+    with pytest.warns(pl.PlanlensWarning, match="1 episodes begin or continue the one before them, such as '1'"):
+        assert len(pl.read_episodes([[U, A], [U, A, U, A], [U, U, A]])) == 3
 
 
 def test_a_react_log_keeps_lines_that_look_like_banners(tmp_path):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import tracemalloc
+from collections import namedtuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,8 +88,18 @@ def test_objects_in_memory():
         table.assign(messages=table["messages"].map(json.dumps)),
         rows,
         iter(objects),
+        table.to_dict("list"),
+        [namedtuple("Snapshot", record)(**record) for record in RECORDS],
+        LINES,
     ):
         assert pl.read_episodes(source) == CLEAN
+
+
+@pytest.mark.parametrize("orient", ["columns", "split", "records", "index", "table"])
+def test_a_table_that_pandas_saved(tmp_path, orient):
+    pd.DataFrame(RECORDS).to_json(tmp_path / "table", orient=orient)
+    episodes = pl.read_episodes(tmp_path / "table")
+    assert [(e.id, e.messages) for e in episodes] == [(e.id, e.messages) for e in CLEAN] and not episodes.unreadable
 
 
 def test_a_hugging_face_dataset():

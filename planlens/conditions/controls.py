@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate, islice, pairwise
 
 from planlens.conditions.context import Context
-from planlens.episodes.episode import PLAN, Episode
+from planlens.episodes.episode import PLAN, Episode, echoes
 from planlens.errors import PlanlensError
 from planlens.prompts.template import Template
 
@@ -83,6 +83,7 @@ def _length_matched(episode: Episode, context: Context, propose: _Proposer) -> E
     the rendered prompt of the first step that holds the piece.
     """
     template, texts = context._pool.template, episode.texts(PLAN)
+    echoed = {index for index, *_ in echoes(episode.messages, PLAN)}
     for piece, index in enumerate(episode.pieces(PLAN)):
         ranges = episode.messages[index].ranges(PLAN)[episode.pieces(PLAN)[:piece].count(index) :]
         start = ranges[0][0] if ranges else 0
@@ -99,14 +100,14 @@ def _length_matched(episode: Episode, context: Context, propose: _Proposer) -> E
         left, right = own[: own.index(core)], own[len(own.rstrip()) :]
         lead = " " if (episode.messages[index].content[:start] + left).endswith(" ") else ""
         tokens, target = _split(template, lead + core), length(own)
-        count = len(tokens)
+        count, copies = len(tokens), 2 if index in echoed else 1
         for _attempt in range(_ATTEMPTS):
             text = left + propose(tokens, count).strip() + right
             excess = length(text) - target if text.strip() else -1
             if excess == 0 and text != own:
                 texts[piece] = text
                 break
-            count = max(1, count - excess)
+            count = max(1, count - int(excess / copies))
         else:
             raise PlanlensError("no other text with exactly the plan's token count was found: is it one word?")
     return episode.with_plan(texts)

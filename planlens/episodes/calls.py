@@ -3,18 +3,26 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from planlens.errors import PlanlensError
 
 Call = Mapping[str, Any]
 
 _NOT_PROSE = ("status", "id", "priority", "command", "type")
+_QUOTES: tuple[Callable[[str], str], ...] = (
+    str,
+    lambda text: repr(text)[1:-1],
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: json.dumps(text)[1:-1],
+)
 
 
 def tool_call(raw: Any) -> dict[str, Any]:
     """A call in OpenAI's form, with its arguments parsed, from any vendor's."""
     function = (raw.get("function") or raw.get("custom") or raw) if isinstance(raw, Mapping) else None
+    if isinstance(function, str):  # Inspect's
+        function = {"name": function, "arguments": raw.get("arguments")}
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise PlanlensError(f'a tool call needs a function with a "name", but this is {str(raw)[:60]}')
     arguments: Any = next(
@@ -67,6 +75,26 @@ def with_prose(call: Call, text: str) -> Call:
             " ".join(words[len(words) * i // len(old) : len(words) * (i + 1) // len(old)]) for i in range(len(old))
         ]
     return map_prose(call, lambda _: parts.pop(0))
+
+
+class Echo(NamedTuple):
+    """Characters of a result that repeat one `item` of its call's prose, as `quote` spells that."""
+
+    start: int
+    end: int
+    item: int
+    quote: Callable[[str], str]
+
+
+def echoes_of(call: Call, result: str) -> list[Echo]:
+    """LangChain's `write_todos`, for one, answers with the whole list."""
+    known: dict[str, tuple[int, Callable[[str], str]]] = {}
+    for item, text in enumerate(prose_of(call)):
+        for quote in _QUOTES if text.strip() else ():
+            known.setdefault(quote(text), (item, quote))
+    spellings = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
+    matches = re.finditer(rf"(?<!\w)(?:{spellings})(?!\w)", result) if known else ()
+    return [Echo(match.start(), match.end(), *known[match[0]]) for match in matches]
 
 
 def _whole(text: str) -> str:

@@ -102,6 +102,8 @@ def _blocks(path: Path) -> Any:
             except EOFError:
                 warn(f"{path} is cut off inside its compression, so only what comes before that is read")
                 data = b""
+            if decoder is None and data.startswith((b"PAR1\x15", b"ARROW1\0")):
+                raise PlanlensError(f"{path} is a Parquet or Arrow table: load it, and give read_episodes the table")
             if stream is not file and file.seekable():
                 growth.add(len(data), file.tell())
             decoder = decoder or io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding(data))(), True)

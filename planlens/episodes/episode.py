@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from planlens.episodes.calls import call_id, prose_of, tool_call, with_prose
+from planlens.episodes.calls import Echo, call_id, echoes_of, prose_of, tool_call, with_prose
 from planlens.errors import PlanlensError
 
 PLAN, GUARD, SETUP, REVISION = "plan", "guard", "setup", "revision"
@@ -255,9 +255,12 @@ class Episode:
             raise PlanlensError(f"the plan of {self.id!r} has {len(pieces)} pieces: give a text for each")
         messages = list(self.messages)
         for index in {*pieces}:
-            messages[index] = messages[index].with_texts(
-                PLAN, [t for i, t in zip(pieces, texts, strict=True) if i == index]
-            )
+            own = [new for at, new in zip(pieces, texts, strict=True) if at == index]
+            messages[index] = messages[index].with_texts(PLAN, own)
+        for index, call, result, echo in echoes(self.messages, PLAN):
+            new, old = (prose_of(some[index].tool_calls[call])[echo.item] for some in (messages, self.messages))
+            if new != old:
+                messages[result] = messages[result].splice(echo.start, echo.end, echo.quote(new))
         return self.with_messages(messages)
 
     def without_plan(self) -> Episode:
@@ -298,6 +301,17 @@ class Episode:
         optional = {"meta": dict(self.meta), "tools": list(self.tools), "plan_source": self.plan_source}
         messages = [message.to_dict() for message in self.messages]
         return {"id": self.id, "messages": messages} | {k: v for k, v in optional.items() if v}
+
+
+def echoes(messages: Sequence[Message], tag: str) -> list[tuple[int, int, int, Echo]]:
+    """Where results repeat a call with that tag, last first: the call's message, the call, the result, the echo."""
+    found = {}
+    for index, message in enumerate(messages):
+        for call in message.calls(tag):
+            for result in Episode("", tuple(messages)).results(index, [call]):
+                for echo in echoes_of(message.tool_calls[call], messages[result].content):
+                    found[result, echo.start] = index, call, result, echo
+    return [found[place] for place in sorted(found, reverse=True)]
 
 
 def _text(content: Any) -> str:

@@ -63,6 +63,7 @@ def _episodes(source: Any, format: Format, unreadable: list[tuple[str, str]]) ->
     if not (format is None or callable(format) or format in FORMATS):
         raise PlanlensError(f"unknown format {format!r}: use {', '.join(FORMATS)}, or a function")
     known, copies, renamed, omitted = len(unreadable), Counter[str](), [], Counter[str]()
+    previous, snapshots = None, []
     for place, name, value in records_of(source):
         for found in [value] if isinstance(value, Episode | PlanlensError) else _read(value, name, format):
             if isinstance(found, PlanlensError):
@@ -71,6 +72,9 @@ def _episodes(source: Any, format: Format, unreadable: list[tuple[str, str]]) ->
                 continue
             if found is not value:  # an Episode stays as it is: one whose plan was taken out must not get another
                 omitted.update(found.omitted)
+                if previous is not None and _one_begins_the_other(previous, found):
+                    snapshots.append(found.id)
+                previous = found
                 with contextlib.suppress(PlanlensError):  # an episode needs no plan until it is replayed
                     found = mark_plan(found)
             own = unique = found.id
@@ -92,8 +96,21 @@ def _episodes(source: Any, format: Format, unreadable: list[tuple[str, str]]) ->
         warn(f"{len(unreadable) - known - _NAMED} more were left out")
     if renamed:
         warn(f"{len(renamed)} episodes repeat an earlier id and were renamed, such as {renamed[0]!r}")
+    if snapshots:
+        warn(
+            f"{len(snapshots)} episodes begin or continue the one before them, such as {snapshots[0]!r}: if they are "
+            "snapshots of one run, keep only the longest, or its early steps count several times"
+        )
     if omitted:
         warn(f"these parts cannot be replayed: {', '.join(f'{count} {kind}' for kind, count in omitted.items())}")
+
+
+def _one_begins_the_other(a: Episode, b: Episode) -> bool:
+    """As in a log of every request, or of every state. A run with an outcome has ended, and is no snapshot."""
+    short, long = sorted((a, b), key=lambda episode: len(episode.messages))
+    if "outcome" in short.meta or not short.steps or len(short.messages) == len(long.messages):
+        return False
+    return short.messages == long.messages[: len(short.messages)]
 
 
 def _read(value: Any, name: str, format: Format) -> list[Episode | PlanlensError]:

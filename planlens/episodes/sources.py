@@ -1,8 +1,11 @@
 """From files, folders, globs and Python objects to plain records."""
 
+import contextlib
 import dataclasses
 import enum
 import glob
+import itertools
+import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +15,8 @@ from typing import Any, NamedTuple
 from planlens.episodes.archive import archive_records, is_archive
 from planlens.episodes.decode import MAX_DEPTH, file_records, too_deep
 from planlens.episodes.episode import Episode, Message
-from planlens.episodes.readers.blocks import is_message
-from planlens.episodes.readers.langchain import is_update
+from planlens.episodes.readers.blocks import is_conversation, is_message
+from planlens.episodes.readers.langchain import is_idle_update, is_update
 from planlens.errors import PlanlensError
 
 _EPISODE_KEYS = (
@@ -39,14 +42,20 @@ def records_of(source: Any) -> Iterator[Record]:
     if hasattr(source, "columns") and hasattr(source, "to_dict"):
         source = source.to_dict("records") if hasattr(source, "iloc") else source.to_dicts()
     alone = isinstance(source, str | bytes | os.PathLike | Mapping) or hasattr(source, "model_dump")
+    alone = alone or hasattr(source, "_asdict")  # a named tuple, such as LangGraph's snapshot
     items = [source] if alone or not isinstance(source, Iterable) else source
 
     def each() -> Iterator[Record]:
         for index, item in enumerate(items):
+            if isinstance(item, str) and item.lstrip().startswith(("{", "[")):
+                with contextlib.suppress(ValueError, RecursionError):  # else it is a text, or a glob
+                    item = json.loads(item)
             if isinstance(item, str | os.PathLike):
                 yield from _path_records(os.fspath(item))
+            elif rows := _rows_of(value := plain(item, f"item {index}")):
+                yield from (Record(f"item {index}, row {i}", f"{index}-{i}", row) for i, row in enumerate(rows))
             else:
-                yield Record(f"item {index}", str(index), plain(item, f"item {index}"))
+                yield Record(f"item {index}", str(index), value)
 
     return _with_messages_gathered(each(), "0")
 
@@ -61,6 +70,7 @@ def plain(value: Any, place: str, depth: int = 0) -> Any:
         return value
     if isinstance(value, float):
         return None if math.isnan(value) else float(value)
+    value = value._asdict() if hasattr(value, "_asdict") else value
     if isinstance(value, Mapping):
         return {str(key): plain(item, place, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
@@ -119,10 +129,11 @@ def _file(path: Path) -> Iterator[Record]:
                 yield str(path) if isinstance(value, str) else f"{path}, line {line}", value
 
     stem, count = Path(path.name.removesuffix(".gz")).stem, 0
-    found = (Record(place, stem, value) for place, value in each())
+    found = (Record(place, stem, _rows_of(value) or value) for place, value in each())
     for place, _, value in _with_messages_gathered(found, stem):
         # A list of episodes names them as JSON Lines would.
-        several = isinstance(value, list) and not any(is_message(item) or _is_fragment(item) for item in value[:1])
+        first = (item for item in value if not is_idle_update(item)) if isinstance(value, list) else iter(())
+        several = isinstance(value, list) and not any(map(_is_part, itertools.islice(first, 1)))
         for index, item in enumerate(value if several else [value]):
             name = stem if isinstance(value, str) else f"{stem}-{count}"
             yield Record(f"{place}, record {index}" if several else place, name, item)
@@ -131,10 +142,26 @@ def _file(path: Path) -> Iterator[Record]:
         raise PlanlensError(f"{path} holds no episodes: give a file with some")
 
 
-def _is_fragment(value: Any) -> bool:
-    """A part of one episode that is no message: a smolagents step, or a LangGraph node's update."""
-    if not isinstance(value, dict):
-        return False
+def _rows_of(table: Any) -> list[dict[str, Any]]:
+    """The rows of a table that is stored by columns, as pandas and a dataset's slices give it. Else none."""
+    if not isinstance(table, dict):
+        return []
+    if {"columns", "data"} <= {*table} <= {"columns", "data", "index"}:
+        with contextlib.suppress(TypeError, ValueError):
+            return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    columns = {name: dict(enumerate(cells)) if isinstance(cells, list) else cells for name, cells in table.items()}
+    turns = next((columns[name] for name in ("messages", "conversations") if name in columns), None)
+    if not (isinstance(turns, dict) and any(map(is_conversation, turns.values()))):
+        return []
+    if not all(isinstance(cells, dict) and cells.keys() == turns.keys() for cells in columns.values()):
+        return []
+    return [{name: cells[row] for name, cells in columns.items()} for row in turns]
+
+
+def _is_part(value: Any) -> bool:
+    """Of one episode: a message, a smolagents step, or a LangGraph node's update."""
+    if is_message(value) or not isinstance(value, dict):
+        return is_message(value)
     return (
         is_update(value)
         or "step_number" in value
@@ -161,7 +188,10 @@ def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Re
                 continue
             session = value.get("sessionId")
             value = value["message"] | {"episode": f"{session}-subagent" if value.get("isSidechain") else str(session)}
-        if is_message(value) or _is_fragment(value):
+        in_stream = None in gathered and is_update(gathered[None].value[0])
+        if is_idle_update(value) and (in_stream or ".before_" in next(iter(value))):  # middleware can come first
+            continue
+        if _is_part(value):
             gathered.setdefault(_episode_of(value), Record(record.place, stem, [])).value.append(value)
         else:
             yield record

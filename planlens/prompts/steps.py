@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from planlens.episodes.calls import map_prose, prose_of
-from planlens.episodes.episode import PLAN, Episode, Message
+from planlens.episodes.episode import PLAN, Episode, Message, echoes
 from planlens.errors import PlanlensError
 from planlens.prompts.template import Style, Template, as_text, shows
 from planlens.prompts.tree import Prompt
@@ -148,7 +148,11 @@ def span_finder(
     def find(tag: str) -> np.ndarray:
         text = template.render(messages, tools, style)
         mark = next((mark for mark in _BRACKETS if mark not in text), _BRACKETS[0])
-        parts = template.render([_bracket(message, tag, mark) for message in messages], tools, style).split(mark)
+        bracketed = [_bracket(message, tag, mark) for message in messages]
+        for *_, index, (start, end, _, _) in echoes(messages, tag):
+            if not messages[index].ranges(tag):
+                bracketed[index] = bracketed[index].splice(end, end, mark).splice(start, start, mark)
+        parts = template.render(bracketed, tools, style).split(mark)
         if "".join(parts) != text or len(parts) % 2 == 0:
             raise PlanlensError(f"the chat template rewrites the {tag!r} span, so it cannot be found in the prompt")
         bounds = np.cumsum([len(part) for part in parts])[:-1].reshape(-1, 2)

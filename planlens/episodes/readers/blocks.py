@@ -17,6 +17,7 @@ _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "server_to
 _MEDIA = re.compile(r"(?:input_|output_|computer_)?(image|audio|video|document|file|screenshot)(?:_url)?")
 _REASONING = ("reasoning", "reasoning_content", "thinking", "thinking_blocks", "reasoning_details")
 _BESIDE_CONTENT = {"role", "id", "name", "type", "tool_call_id", "model", "source", *_REASONING}
+_PRINTED = re.compile(r"\w*(?:Block|Message|ToolCall|Item)(?:\[\w+\])?\(\w+=")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -73,6 +74,7 @@ class Transcript:
 
     def add(self, raw: Any) -> None:
         if not isinstance(raw, Mapping):
+            _refuse_printed(raw)
             self.messages.append(Message.from_dict(raw))
         elif raw.get("object") == "response":
             self._writing = False
@@ -123,6 +125,8 @@ class Transcript:
         ):
             raise PlanlensError(f'a message needs "content", but its keys are {", ".join(raw)}')
         content: Any = self.result(raw.get("content")) if role in ("tool", "function") else raw.get("content")
+        if role == "tool" and isinstance(raw.get("error"), Mapping):  # Inspect keeps it apart from the content
+            content = [f"Error: {raw['error'].get('message')}", content]
         thoughts: Any = next((raw[key] for key in _REASONING if raw.get(key)), [])
         thoughts = list(thoughts) if isinstance(thoughts, list) else [thoughts]
         texts, calls, results = [], [], []
@@ -130,6 +134,8 @@ class Transcript:
             *(content if isinstance(content, list) else [content]),
             *({"type": "image"} for _ in raw.get("images") or ()),
         ]:
+            if isinstance(content, list) and role != "tool":
+                _refuse_printed(block)
             kind = block.get("type") if isinstance(block, Mapping) else None
             if kind in ("thinking", "reasoning", "redacted_thinking"):
                 thoughts.append(block)
@@ -199,6 +205,11 @@ class Transcript:
         if not whole:
             self.omitted["redacted reasoning"] += 1
         return self.text(whole or block.get("summary"))
+
+
+def _refuse_printed(value: Any) -> None:
+    if isinstance(value, str) and _PRINTED.match(value):
+        raise PlanlensError(f"{value[:40]}… is an object as Python prints it: save its model_dump(), not its str()")
 
 
 def tool_definitions(tools: Any) -> tuple[Mapping[str, Any], ...]:

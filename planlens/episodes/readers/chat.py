@@ -61,7 +61,7 @@ def split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
         next(iter(lists)) if len(lists) == 1 < len(record) and not is_wrapper else None,
     )
     if key is None and "messages" in record and not is_wrapper:
-        raise PlanlensError('it has no list of messages, each with a "role" and a "content"')
+        raise PlanlensError('it has no list of messages, each with a "role" and a "content": save them as such')
     return {name: value for name, value in record.items() if name != key}, lists.get(key)
 
 

@@ -55,15 +55,7 @@ def _sample(sample: Mapping[str, Any], run: Mapping[str, Any]) -> Episode:
 
 
 def _converted(message: Mapping[str, Any]) -> dict[str, Any]:
-    raw = dict(message)
-    raw["tool_calls"] = [
-        {**call, "function": {"name": call["function"], "arguments": call.get("arguments")}}
-        for call in raw.get("tool_calls") or []
-    ]
-    if str(raw.get("role")).lower() != "tool":
-        return raw | {"tool_call_id": None}
-    error = raw.get("error") or raw.get("tool_error")
-    said = [{"type": "text", "text": f"Error: {error.get('message') if isinstance(error, Mapping) else error}"}]
-    content = raw.get("content")
-    blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    return raw | {"name": raw.get("function"), "content": said + blocks if error else blocks}
+    if str(message.get("role")).lower() != "tool":
+        return {**message, "tool_call_id": None}
+    error = message.get("error") or ({"message": message["tool_error"]} if message.get("tool_error") else None)
+    return {**message, "name": message.get("function"), "error": error}

@@ -26,9 +26,19 @@ def is_update(value: Any) -> bool:
     return {*value} <= {"agent", "model", "tools"} or _converted(messages[0])["role"] in ("ai", "tool")
 
 
+def is_idle_update(value: Any) -> bool:
+    """In such a stream, the entry of a node that added no message."""
+    if not (isinstance(value, Mapping) and len(value) == 1):
+        return False
+    ((node, update),) = value.items()
+    return update is None or node == "__interrupt__" or (isinstance(update, Mapping) and not update.get("messages"))
+
+
 def _split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
-    if isinstance(record, list) and record and all(map(is_update, record)):
-        return {}, [turn for item in record for update in item.values() for turn in update["messages"]]
+    if isinstance(record, list) and any(map(is_update, record)):
+        updates = [item for item in record if not is_idle_update(item)]
+        if all(map(is_update, updates)):
+            return {}, [turn for item in updates for update in item.values() for turn in update["messages"]]
     return split(record)
 
 
