@@ -24,6 +24,7 @@ CHATML = (
 )
 
 _MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
 SHAPES = {
     "llama": {},
     "qwen3": {"head_dim": 16},
@@ -40,12 +41,17 @@ SHAPES = {
         "vocab_size_per_layer_input": VOCABULARY,
         "hidden_size_per_layer_input": 8,
     },
+    # With a vision tower, as the larger checkpoints are published.
+    "gemma3": {"vision_config": _VISION | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4},
+    "gemma4": {"vision_config": _VISION | {"num_key_value_heads": 2, "head_dim": 8}, "audio_config": None},
     "gpt2": {"num_key_value_heads": 4},
     "gpt_neox": {"num_key_value_heads": 4},
+    "gpt_oss": {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1, **_MIXED},
     "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5},
     "mistral": {"sliding_window": 20},
     "mixtral": {"sliding_window": 20, "num_local_experts": 2},
     "olmo2": {},
+    "olmo3": _MIXED,
     "phi3": {"sliding_window": 20},
     "qwen2": {"use_sliding_window": True, **_MIXED},
     "qwen3_moe": {"use_sliding_window": True, "sliding_window": 20, "num_experts": 2, "num_experts_per_tok": 1},
@@ -78,7 +84,10 @@ def tiny(shape, seed=0, **changes):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": VOCABULARY}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
     tokens = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
-    config = AutoConfig.for_model(shape, **sizes | tokens | {"initializer_range": 0.15} | SHAPES[shape] | changes)
+    options = sizes | tokens | {"initializer_range": 0.15}
+    if "vision_config" in SHAPES[shape]:
+        options = {"text_config": options | SHAPES[f"{shape}_text"], "initializer_range": 0.15}
+    config = AutoConfig.for_model(shape, **options | SHAPES[shape] | changes)
     model = AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         for weight in model.parameters():
@@ -88,7 +97,7 @@ def tiny(shape, seed=0, **changes):
 
 
 def blocks_of(hf):
-    base = hf.base_model
+    base = getattr(hf.base_model, "language_model", hf.base_model)
     return base.h if hasattr(base, "h") else base.layers
 
 

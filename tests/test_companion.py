@@ -17,7 +17,7 @@ def padded():
     return {"input_ids": ids, "attention_mask": (ids != 2).long()}
 
 
-@pytest.mark.parametrize("shape", ["llama", "gpt2", "gemma4_text"])
+@pytest.mark.parametrize("shape", ["llama", "gpt2", "gemma4_text", "gemma4"])
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_attached_to_a_users_batch_it_adds_no_pass_and_changes_no_token(shape, use_cache, tokenizer):
     hf, passes = tiny(shape), []

@@ -16,8 +16,8 @@ from planlens.prompts.tree import Sharing
 # The architectures that the tests show to obey our mask and position ids, sliding windows included.
 # A self-check cannot stand in for this list: a window or a chunked attention only bites on long input.
 PACKABLE = frozenset(
-    "gemma gemma2 gemma3_text gemma4_text gpt2 gpt_neox granite llama mistral mixtral olmo2 phi3 "  # noqa: SIM905
-    "qwen2 qwen3 qwen3_moe smollm3".split()
+    "gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text gpt2 gpt_neox gpt_oss granite llama mistral "  # noqa: SIM905
+    "mixtral olmo2 olmo3 phi3 qwen2 qwen3 qwen3_moe smollm3".split()
 )
 
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm", "layer_norm")
