@@ -8,7 +8,18 @@ from typing import Any
 import typer
 
 import planlens as pl
+from planlens.agents.comparison import CompanionComparison
+from planlens.agents.results import Stress
+from planlens.auditing.results import Audit
+from planlens.causal.carry import CarryOver
+from planlens.causal.heads import HeadAttribution
 from planlens.cli import app
+from planlens.companion.probe import Attachment
+from planlens.companion.training import CompanionTraining
+from planlens.companion.watch import Check, Watch
+from planlens.pairing import PairedDiff
+from planlens.probes.results import Evaluation, Transfer
+from planlens.runs.estimate import Cost
 
 TOPICS = {
     "Episodes": ("episodes",),
@@ -23,18 +34,44 @@ TOPICS = {
 }
 
 
+INTERNAL = {"answer", "end_step", "results", "pieces", "calls", "cut", "with_inline_reasoning", "Endpoint.count"}
+RESULTS = [PairedDiff, Cost, Evaluation, Transfer, Stress, HeadAttribution, CarryOver, Watch, Check, Attachment]
+RESULTS += [CompanionTraining, CompanionComparison, Audit]
+
+
 def entry(name: str) -> str:
     thing = getattr(pl, name)
-    bare = inspect.isclass(thing) and (
-        issubclass(thing, BaseException) or name.endswith("Context") or name in ("Run", "Probe")
-    )
-    parameters = [] if bare else inspect.signature(thing).parameters.values()
-    shown = [p.name if p.default is p.empty else f"{p.name}={short(p.default)}" for p in parameters]
+    made_for_you = name.endswith(("Error", "Warning", "Context")) or name in ("Run", "Probe")
+    return f"- `{name}{'' if made_for_you else arguments(thing)}`  \n  {opening(thing)}{members(thing)}"
+
+
+def members(thing: Any) -> str:
+    """A line for each method and property that has a docstring."""
+    lines = []
+    for name, member in inspect.getmembers(thing) if inspect.isclass(thing) else ():
+        function = getattr(member, "fget", None) or getattr(member, "func", member)
+        ours = inspect.isroutine(function) and str(getattr(function, "__module__", "")).startswith("planlens.")
+        hidden = name.startswith("_") or INTERNAL & {name, f"{thing.__name__}.{name}"}
+        if ours and not hidden and inspect.getdoc(member):
+            call = (arguments(member) or "()") if callable(member) else ""
+            lines.append(f"\n  - `.{name}{call}`: {opening(member)}")
+    return "".join(lines)
+
+
+def opening(thing: Any) -> str:
+    return " ".join(inspect.getdoc(thing).split("\n\n")[0].split())
+
+
+def arguments(thing: Any) -> str:
+    parameters = [p for p in inspect.signature(thing).parameters.values() if p.name != "self"]
+    shown = [
+        str(p.replace(annotation=p.empty)) if p.default is p.empty else f"{p.name}={short(p.default)}"
+        for p in parameters
+    ]
     first_keyword = next((i for i, p in enumerate(parameters) if p.kind is p.KEYWORD_ONLY), None)
     if first_keyword is not None:
         shown.insert(first_keyword, "*")
-    call = f"({', '.join(shown)})" * bool(shown)
-    return f"- `{name}{call}`  \n  {' '.join(inspect.getdoc(thing).split(chr(10) * 2)[0].split())}"
+    return f"({', '.join(shown)})" if shown else ""
 
 
 def short(value: Any) -> str:
@@ -61,6 +98,8 @@ def reference() -> str:
             "",
             *(entry(n) for n in pl.__all__ if getattr(pl, n).__module__.split(".")[1] in packages),
         ]
+    lines += ["", "## What they return", ""]
+    lines += [f"- **{kind.__name__}**  \n  {' '.join(inspect.getdoc(kind).split())}{members(kind)}" for kind in RESULTS]
     found = dict(commands(typer.main.get_command(app), "planlens"))
     options = {
         name: {p.opts[0]: p for p in command.params if p.opts[0].startswith("--")} for name, command in found.items()

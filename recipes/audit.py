@@ -14,7 +14,6 @@ import pandas as pd
 import planlens as pl
 
 BASELINES = ["naive", "plan_protected", "masking"]
-ROOMS = ["attic", "bathroom", "bedroom", "cellar", "garage", "garden", "hall", "kitchen", "library", "office"]
 THINGS = ["key", "ladder", "torch", "hammer", "kettle", "blanket", "radio", "clock"]
 
 
@@ -34,15 +33,9 @@ def main(args: argparse.Namespace) -> None:
     options = {"budgets": args.budget, "out": args.out / "stress", **(place if args.files else {})}
     # Afresh, since the folder may hold policies derived from another audit. The second call resumes from it.
     baselines = pl.stress(model, tasks, policies=BASELINES, overwrite=True, **options)
-    sized = (
-        [
-            pl.move_plan_to_guard(pl.mark_plan(e, args.plan), place["guard_after"])
-            for e in unseen
-            if len(e.steps) > place["guard_after"]
-        ]
-        if place["guard_after"] is not None
-        else unseen
-    )
+    sized, after = unseen, place["guard_after"]
+    if after is not None:
+        sized = [pl.move_plan_to_guard(pl.mark_plan(e, args.plan), after) for e in unseen if len(e.steps) > after]
     tokens = baselines.steps.groupby("policy")["prompt_tokens"].mean()
     derived = {f"derived for {name}": result.policy(tokens[name], sized) for name in BASELINES}
     tested = pl.stress(model, tasks, policies={name: name for name in BASELINES} | derived, **options)
@@ -99,25 +92,22 @@ def planted(model: Any, count: int, report: pl.Report) -> dict[str, Any]:
 def case(number: int, changed: bool = False) -> pl.Episode:
     """Four notes each name a room. The last action needs one of them, or in odd cases a rule in the system prompt."""
     rng = random.Random(number)
-    (*rooms, other, ruled), things, wanted = rng.sample(ROOMS, 6), rng.sample(THINGS, 4), rng.randrange(4)
-    ruled, rooms[wanted] = (
-        (other if changed else ruled, rooms[wanted]) if number % 2 else (ruled, other if changed else rooms[wanted])
-    )
+    (*rooms, other, ruled), things, wanted = rng.sample(common.ROOMS, 6), rng.sample(THINGS, 4), rng.randrange(4)
+    if number % 2:
+        ruled = room = other if changed else ruled
+        question, opening = "Where does the rubbish go?", "The rubbish goes to the"
+    else:
+        rooms[wanted] = room = other if changed else rooms[wanted]
+        question, opening = f"Where is the {things[wanted]}?", f"The {things[wanted]} is in the"
     turns = [
         pl.Message("system", f"You help in a house. Rule: rubbish always goes to the {ruled}."),
         pl.Message("user", "Task: read the four notes, then do as you are asked."),
     ]
-    for index, (thing, room) in enumerate(zip(things, rooms, strict=True), 1):
+    for index, (thing, place) in enumerate(zip(things, rooms, strict=True), 1):
         turns += [
             pl.Message("assistant", f"I read note {index}."),
-            pl.Message("user", f"The {thing} is in the {room}."),
+            pl.Message("user", f"The {thing} is in the {place}."),
         ]
-    asked = (
-        ("Where does the rubbish go?", "The rubbish goes to the", ruled)
-        if number % 2
-        else (f"Where is the {things[wanted]}?", f"The {things[wanted]} is in the", rooms[wanted])
-    )
-    question, opening, room = asked
     span = pl.Span("action", len(opening) + 1, len(opening) + 1 + len(room))
     turns += [
         pl.Message("assistant", "I have read them."),
@@ -129,9 +119,9 @@ def case(number: int, changed: bool = False) -> pl.Episode:
 
 def choice(model: Any, episode: pl.Episode) -> bool:
     """Whether, of all ten rooms, the model prefers the one that the planted part names."""
-    replies = [f"{episode.meta['opening']} {room}" for room in ROOMS]
+    replies = [f"{episode.meta['opening']} {room}" for room in common.ROOMS]
     scores = pl.logprobs(model, [episode.messages[:-1]], replies, progress=False)["logprob"]
-    return ROOMS[scores.idxmax()] == episode.meta["room"]
+    return common.ROOMS[scores.idxmax()] == episode.meta["room"]
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import planlens as pl
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+ROOMS = ["attic", "bathroom", "bedroom", "cellar", "garage", "garden", "hall", "kitchen", "library", "office"]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -21,7 +21,7 @@ def padded():
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_attached_to_a_users_batch_it_adds_no_pass_and_changes_no_token(shape, use_cache, tokenizer):
     hf, passes = tiny(shape), []
-    layer = hf.config.num_hidden_layers - 1
+    layer = hf.config.get_text_config().num_hidden_layers - 1
     monitor = pl.ProbeMonitor(loop_probe(pl.load_model(hf, tokenizer=tokenizer), layer, 4), threshold=0.5)
     options = {"max_new_tokens": 8, "do_sample": False, "use_cache": use_cache, **padded()}
     options["eos_token_id"] = end = int(hf.generate(**options)[1, 32])  # the second row ends early

@@ -107,3 +107,9 @@ def test_a_condition_with_a_context(model):
 def test_bad_conditions(model, conditions, message):
     with pytest.raises(pl.PlanlensError, match=message):
         pl.replay(model, [short_episode()], conditions=conditions)
+
+
+def test_one_donor_for_most_episodes_is_pointed_out(model):
+    records = [short_episode(name, f"Go to shelf {number}.") for number, name in enumerate("abcdefg")]
+    with pytest.warns(pl.PlanlensWarning, match="6 of 7 episodes swap in the plan of a"):
+        assert "6 of 7" in pl.replay(model, records, conditions=["swap"], layers=[0]).notes[0]

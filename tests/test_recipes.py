@@ -100,7 +100,9 @@ def test_heads_steering_and_carry_over(recipe):
     assert heads["reconstruction_error"] < 1e-4 and 0 < heads["top3_share"] <= 1
     sweep = recipe("steering", "--limit", 6, "--strengths", 1, "--direction", "difference")["sweep"]
     assert len({(line["test"], line["route"], line["direction"]) for line in sweep}) == len(sweep) == 12
-    assert [line["offset"] for line in recipe("carry_over", "--limit", 3)["behaviour"]] == [2, 3, 4, 5] * 2
+    carry = recipe("carry_over", "--limit", 3)
+    assert [line["offset"] for line in carry["behaviour"]] == [2, 3, 4, 5] * 2
+    assert [line["measure"] for line in carry["rooms"]] == ["all rooms", "unvisited rooms", "revisit"]
 
 
 def test_companion_live_and_on_logs(recipe, tmp_path):

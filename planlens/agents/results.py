@@ -167,7 +167,7 @@ class Stress:
         return found
 
     @property
-    def idle_edits(self) -> list[str]:
+    def _idle_edits(self) -> list[str]:
         """The policies that asked for edits which then changed nothing."""
         ever = self.steps.groupby("policy")[["asked_to_edit", "edited"]].any()
         return list(ever.index[ever["asked_to_edit"] & ~ever["edited"]])
@@ -176,7 +176,7 @@ class Stress:
     def notes(self) -> list[str]:
         """What to know before trusting the tables."""
         notes = self.faults + [
-            f"the edits of {name!r} never touched a token: check where they act" for name in self.idle_edits
+            f"the edits of {name!r} never touched a token: check where they act" for name in self._idle_edits
         ]
         notes += [
             f"the gate of {line.policy} fired on {line.firing_rate:.0%} of steps at {line.budget}, so it hardly chooses"

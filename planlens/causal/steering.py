@@ -94,7 +94,7 @@ def steer(
     sweep = experiment.sweep(policies, [budget], probe, threshold)
     whole_tasks = len(sweep.arms) * max(1, 32 // len(sweep.arms))  # a task's settings share its prompts
     result = experiment.run(sweep, out, batch_size or whole_tasks, overwrite, progress)
-    if result.idle_edits:
+    if result._idle_edits:
         raise PlanlensError(f"steering at {at!r} touches no token of any step: check where it acts")
     for note in result.faults:
         warn(note)

@@ -93,6 +93,7 @@ class Attachment:
 
     @property
     def verdicts(self) -> list[Verdict]:
+        """The probe's, with no alarm or cool-down."""
         return [self._monitor.judge(state) for state in self.states]
 
     @property

@@ -53,6 +53,7 @@ class CompanionTraining:
 
     @property
     def description(self) -> str:
+        """The data and the source of the labels, in a sentence."""
         rows = self.predictions
         return (
             f"{len(rows)} steps of {rows['episode'].nunique()} episodes, read by {self.probe.provenance['model']}; "
@@ -60,6 +61,7 @@ class CompanionTraining:
         )
 
     def score(self, metric: str = "auroc", predictor: str = PROBE) -> float:
+        """One value from `scores`."""
         found = self.scores[(self.scores["metric"] == metric) & (self.scores["predictor"] == predictor)]
         if found.empty:
             raise PlanlensError(f"there is no score {metric!r} for {predictor!r}: see .scores")

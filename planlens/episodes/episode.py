@@ -243,9 +243,11 @@ class Episode:
         return [index for index, message in enumerate(self.messages) for _ in message.texts(tag)]
 
     def texts(self, tag: str) -> list[str]:
+        """Each piece of text that carries `tag`, in order."""
         return [text for message in self.messages for text in message.texts(tag)]
 
     def with_messages(self, messages: Iterable[Message]) -> Episode:
+        """The same episode with other messages."""
         return replace(self, messages=tuple(messages))
 
     def with_plan(self, text: str | Sequence[str]) -> Episode:
@@ -298,6 +300,7 @@ class Episode:
         return [later for place, later in enumerate(found) if place in calls]
 
     def to_dict(self) -> dict[str, Any]:
+        """As a record of our format."""
         optional = {"meta": dict(self.meta), "tools": list(self.tools), "plan_source": self.plan_source}
         messages = [message.to_dict() for message in self.messages]
         return {"id": self.id, "messages": messages} | {k: v for k, v in optional.items() if v}

@@ -68,7 +68,7 @@ class Scored:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Scored):
-    """A probe's out-of-fold scores beside its baselines'.
+    """A probe's out-of-fold scores beside its baselines', in `scores` and `predictions`.
 
     `sweep` scores each layer on its own. `chosen_layers` are those picked inside each fold, which the
     probe's scores use. `probe` is fitted on all the rows, for use on others.

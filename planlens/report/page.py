@@ -26,9 +26,11 @@ class Report:
         self._files: dict[str, bytes] = {}
 
     def heading(self, text: str) -> None:
+        """Start a section."""
         self._blocks.append({"kind": "heading", "text": text})
 
     def text(self, *paragraphs: str) -> None:
+        """Plain paragraphs."""
         self._blocks += [{"kind": "text", "text": text} for text in paragraphs]
 
     def note(self, *paragraphs: str) -> None:
@@ -47,6 +49,7 @@ class Report:
         self._blocks.append({"kind": "figure", "text": caption, "image": image, "width": width})
 
     def table(self, table: pd.DataFrame, caption: str = "", *, folded: bool = False) -> None:
+        """A `folded` table opens on a click."""
         lines = [[number(cell) for cell in line] for line in table.itertuples(index=False)]
         block = {"kind": "table", "text": caption, "columns": list(table.columns), "lines": lines}
         self._blocks.append(block | {"folded": folded})

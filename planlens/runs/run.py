@@ -1,6 +1,7 @@
 """The result of a replay."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -198,7 +199,15 @@ def collect_notes(manifest: Mapping[str, Any]) -> list[str]:
     for entry in manifest["episodes"]:
         for note in entry["notes"]:
             about.setdefault(note, []).append(entry["id"])
-    return [f"{note} ({name_some(ids)})" for note, ids in about.items()]
+    notes = [f"{note} ({name_some(ids)})" for note, ids in about.items()]
+    donors = Counter(entry["fields"]["swap_donor"] for entry in manifest["episodes"] if "swap_donor" in entry["fields"])
+    for donor, count in donors.most_common(1):
+        if count >= max(5, donors.total() / 3):
+            notes.append(
+                f"{count} of {donors.total()} episodes swap in the plan of {donor}, which is nearest in length to them "
+                "all: swap's intervals leave out how much depends on that one plan"
+            )
+    return notes
 
 
 def name_some(ids: list[str]) -> str:
