@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 import sysconfig
@@ -23,18 +22,6 @@ import planlens as pl
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
-
-# What CI leaves out to keep to its time. The sandbox tests named here still run on the trusted path.
-SLOW = re.compile(
-    r"(strength_zero|carry_over|sampling|choices|an_audit).*ndif-sandbox|ndif-sandbox-(new|onward|choice)"
-    r"|server_killed|test_a_killed_run_resumes$|outside_the_checkout\[git|test_companion_live_and_on_logs"
-)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if os.environ.get("PLANLENS_SKIP_SLOW") and SLOW.search(item.name):
-            item.add_marker(pytest.mark.skip(reason="slow: unset PLANLENS_SKIP_SLOW to run it"))
 
 
 @pytest.fixture(scope="session")
