@@ -132,7 +132,7 @@ class LocalModel(Model):
             sharing = "none"
             warn("the model has hooks on it, so each prompt runs whole and alone, as a hook expects: slower")
         cache = held = None
-        for batch, job, path in _jobs(trees, reading, sharing, chunk):
+        for batch, job, path in _jobs(trees, reading, sharing, chunk, self._chunk is None):
             forward = _reporting(self._forward(job), progress, sum(map(len, batch)) / len(job["passes"]))
             result, cache, held = self._execute(job, forward, cache, held)
             if len(path):
@@ -174,15 +174,16 @@ class LocalModel(Model):
 
     def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
         chunk = self._chunk or (_GPU_CHUNK if torch.cuda.is_available() else _CPU_CHUNK)
-        return ([job] for _, job, _ in _jobs(trees, reading, self._sharing, chunk))
+        return ([job] for _, job, _ in _jobs(trees, reading, self._sharing, chunk, self._chunk is None))
 
 
 def _jobs(
-    trees: Iterable[Tree], reading: Reading, sharing: Sharing, chunk: int
+    trees: Iterable[Tree], reading: Reading, sharing: Sharing, chunk: int, adapts: bool
 ) -> Iterator[tuple[list[Tree], Job, np.ndarray]]:
     """Each batch, its job, and the nodes to leave in the cache.
 
     The last path computed stays there, and the next job starts where it parts from that path.
+    If the chunk `adapts`, a deep tree gets half of it, since a pass's mask grows with both.
     """
     cached, scoring = np.empty(0, np.int32), False
     for batch in batches(trees, 4 * chunk):
@@ -192,7 +193,8 @@ def _jobs(
         start = _reusable(tree, cached) if carries and scoring == any(tree.scored) else 0
         path = tree.path(len(tree) - 1) if carries else np.empty(0, int)
         cached, scoring = tree.keys[path], any(tree.scored)
-        yield batch, make_job(tree, reading, chunk, start, keep_cache=carries), path
+        size = chunk // 2 if adapts and tree.depth > 4 * chunk else chunk
+        yield batch, make_job(tree, reading, size, start, keep_cache=carries), path
 
 
 def _reusable(tree: Tree, path: np.ndarray) -> int:
