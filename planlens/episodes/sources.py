@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import enum
 import glob
-import itertools
 import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -132,8 +132,7 @@ def _file(path: Path) -> Iterator[Record]:
     found = (Record(place, stem, _rows_of(value) or value) for place, value in each())
     for place, _, value in _with_messages_gathered(found, stem):
         # A list of episodes names them as JSON Lines would.
-        first = (item for item in value if not is_idle_update(item)) if isinstance(value, list) else iter(())
-        several = isinstance(value, list) and not any(map(_is_part, itertools.islice(first, 1)))
+        several = isinstance(value, list) and not _is_part(next(filterfalse(is_idle_update, value), None))
         for index, item in enumerate(value if several else [value]):
             name = stem if isinstance(value, str) else f"{stem}-{count}"
             yield Record(f"{place}, record {index}" if several else place, name, item)
@@ -149,20 +148,24 @@ def _rows_of(table: Any) -> list[dict[str, Any]]:
     if {"columns", "data"} <= {*table} <= {"columns", "data", "index"}:
         with contextlib.suppress(TypeError, ValueError):
             return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
-    columns = {name: dict(enumerate(cells)) if isinstance(cells, list) else cells for name, cells in table.items()}
-    turns = next((columns[name] for name in ("messages", "conversations") if name in columns), None)
+    turns = _by_row(table.get("messages", table.get("conversations")))
     if not (isinstance(turns, dict) and any(map(is_conversation, turns.values()))):
         return []
+    columns = {name: _by_row(cells) for name, cells in table.items()}
     if not all(isinstance(cells, dict) and cells.keys() == turns.keys() for cells in columns.values()):
         return []
     return [{name: cells[row] for name, cells in columns.items()} for row in turns]
 
 
+def _by_row(cells: Any) -> Any:
+    return dict(enumerate(cells)) if isinstance(cells, list) else cells
+
+
 def _is_part(value: Any) -> bool:
     """Of one episode: a message, a smolagents step, or a LangGraph node's update."""
-    if is_message(value) or not isinstance(value, dict):
-        return is_message(value)
-    return (
+    if is_message(value):
+        return True
+    return isinstance(value, dict) and (
         is_update(value)
         or "step_number" in value
         or {"task", "task_images"} <= {*value}
@@ -188,9 +191,10 @@ def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Re
                 continue
             session = value.get("sessionId")
             value = value["message"] | {"episode": f"{session}-subagent" if value.get("isSidechain") else str(session)}
-        in_stream = None in gathered and is_update(gathered[None].value[0])
-        if is_idle_update(value) and (in_stream or ".before_" in next(iter(value))):  # middleware can come first
-            continue
+        if is_idle_update(value):
+            in_stream = None in gathered and is_update(gathered[None].value[0])
+            if in_stream or ".before_" in next(iter(value)):  # middleware can come first
+                continue
         if _is_part(value):
             gathered.setdefault(_episode_of(value), Record(record.place, stem, [])).value.append(value)
         else:

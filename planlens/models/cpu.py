@@ -24,8 +24,8 @@ def tuned_cpu(tree: bool = False) -> Iterator[None]:
     """Use no more threads than we have cores, the faster matrix library, and for a `tree` attention by branches."""
     with contextlib.ExitStack() as undo:
         threads = torch.get_num_threads()
-        if "OMP_NUM_THREADS" not in os.environ and usable_cores() < threads:
-            torch.set_num_threads(usable_cores())
+        if "OMP_NUM_THREADS" not in os.environ and (cores := usable_cores()) < threads:
+            torch.set_num_threads(cores)
             undo.callback(torch.set_num_threads, threads)
         if tree and _SHARED_KEYS not in os.environ:
             os.environ[_SHARED_KEYS] = "1"

@@ -149,7 +149,7 @@ def plan_work(
             by_reason.setdefault(line["reason"], []).append(line["episode"])
     for reason, ids in by_reason.items():
         warn(f"left out {name_some(ids)}: {reason}")
-    for note in collect_notes({"episodes": [vars(prepared) for prepared in work.prepared]}):
+    for note in collect_notes([vars(prepared) for prepared in work.prepared]):
         warn(note)
     return resolved, work
 

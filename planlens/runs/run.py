@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -135,7 +135,7 @@ class Run:
     @property
     def notes(self) -> list[str]:
         """What a reader of these numbers should know, such as a condition that could not be made."""
-        shards, notes = self._manifest["shard"][1], collect_notes(self._manifest)
+        shards, notes = self._manifest["shard"][1], collect_notes(self._manifest["episodes"])
         return [f"this is one of {shards} shards: merge them", *notes] if shards > 1 else notes
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -193,14 +193,14 @@ def write_outputs(run: Run, folder: Folder) -> None:
         write_decay_report(run, folder.path)
 
 
-def collect_notes(manifest: Mapping[str, Any]) -> list[str]:
+def collect_notes(entries: Sequence[Mapping[str, Any]]) -> list[str]:
     """Each note once, with the episodes that it is about."""
     about: dict[str, list[str]] = {}
-    for entry in manifest["episodes"]:
+    for entry in entries:
         for note in entry["notes"]:
             about.setdefault(note, []).append(entry["id"])
     notes = [f"{note} ({name_some(ids)})" for note, ids in about.items()]
-    donors = Counter(entry["fields"]["swap_donor"] for entry in manifest["episodes"] if "swap_donor" in entry["fields"])
+    donors = Counter(entry["fields"]["swap_donor"] for entry in entries if "swap_donor" in entry["fields"])
     for donor, count in donors.most_common(1):
         if count >= max(5, donors.total() / 3):
             notes.append(
