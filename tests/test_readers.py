@@ -350,6 +350,13 @@ def test_other_shapes_of_log(lines, expected, tmp_path):
     assert [[m.content for m in episode.messages] for episode in episodes] == expected and not episodes.unreadable
 
 
+@pytest.mark.parametrize("key", ["error", "tool_error"])
+@pytest.mark.parametrize("error", ["no", {"message": "no"}])
+def test_an_inspect_tools_error_is_kept(key, error):
+    sample = {"id": 1, "epoch": 1, "target": "", "messages": [U, A, turn("tool", "r") | {key: error}]}
+    assert pl.read_episodes(sample)[0].messages[-1].content == "Error: no\nr"
+
+
 def test_blocks_that_were_saved_as_their_repr_are_refused():
     with pytest.raises(pl.PlanlensError, match=r"message 1: ToolUseBlock.*model_dump"):
         pl.read_episodes([U, {"role": "assistant", "content": ["ToolUseBlock(id='1', input={}, name='f')"]}])

@@ -57,5 +57,7 @@ def _sample(sample: Mapping[str, Any], run: Mapping[str, Any]) -> Episode:
 def _converted(message: Mapping[str, Any]) -> dict[str, Any]:
     if str(message.get("role")).lower() != "tool":
         return {**message, "tool_call_id": None}
-    error = message.get("error") or ({"message": message["tool_error"]} if message.get("tool_error") else None)
-    return {**message, "name": message.get("function"), "error": error}
+    error = message.get("error") or message.get("tool_error")
+    if error and not isinstance(error, Mapping):
+        error = {"message": error}
+    return {**message, "name": message.get("function"), "error": error or None}
