@@ -193,7 +193,7 @@ def _jobs(
         start = _reusable(tree, cached) if carries and scoring == any(tree.scored) else 0
         path = tree.path(len(tree) - 1) if carries else np.empty(0, int)
         cached, scoring = tree.keys[path], any(tree.scored)
-        size = chunk // 2 if adapts and tree.depth > 4 * chunk else chunk
+        size = chunk // 2 if adapts and tree.depth > 4 * max(chunk, _CPU_CHUNK) else chunk
         yield batch, make_job(tree, reading, size, start, keep_cache=carries), path
 
 
