@@ -23,8 +23,9 @@ LIBRARIES = [False, pytest.param(True, marks=HAS_ONEDNN)]
     past=st.integers(1, 150),
     window=st.sampled_from([10, 90, 10_000]),
     shared_heads=st.sampled_from([1, 2, 4]),
+    holes=st.booleans(),
 )
-def test_attention_by_branches_equals_softmax_over_the_whole_mask(onednn, branches, past, window, shared_heads):
+def test_attention_by_branches_equals_softmax_over_the_whole_mask(onednn, branches, past, window, shared_heads, holes):
     paths = [list(range(node + 1)) for node in range(past + 64)]
     for fork, length in branches:
         path = paths[-1][: int(fork * len(paths[-1]))]
@@ -33,7 +34,7 @@ def test_attention_by_branches_equals_softmax_over_the_whole_mask(onednn, branch
             paths.append(path)
     mask = torch.full((len(paths), len(paths)), torch.finfo().min)
     for row, path in enumerate(paths):
-        mask[row, path[-window:]] = 0
+        mask[row, [node for node in path[-window:] if node == row or not (holes and node % 7 == 1)]] = 0
     generator = torch.Generator().manual_seed(0)
     query = torch.randn(1, len(paths) - past, 4, 8, generator=generator).transpose(1, 2)
     key, value = torch.randn(2, 1, shared_heads, len(paths), 8, generator=generator)
