@@ -176,6 +176,21 @@ def assert_same_tables(a, b, exact=False):
         )
 
 
+@contextlib.contextmanager
+def counted_passes(stop_after=None):
+    """The number of tokens in each pass of any model. With `stop_after`, a later pass is a Ctrl-C."""
+    passes = []
+
+    def count(module, args):
+        if isinstance(module, torch.nn.Embedding):
+            if len(passes) == stop_after:
+                raise KeyboardInterrupt
+            passes.append(args[0].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        yield passes
+
+
 def turn(role, content, *tags):
     return {"role": role, "content": content, "tags": list(tags)}
 

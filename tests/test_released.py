@@ -1,0 +1,103 @@
+"""Every name, argument and flag of a release stays, and every folder that a release wrote resumes."""
+
+import dataclasses
+import inspect
+import json
+import runpy
+import shutil
+
+import pandas as pd
+import pytest
+import released_runs
+import typer
+from helpers import ROOT, counted_passes
+from released_runs import RESUMABLE
+
+import planlens as pl
+from planlens.cli import app
+
+RELEASED = json.loads((ROOT / "tests/stored/v1/interface.json").read_text())
+REFERENCE = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+def assert_takes(function, released):
+    """The released arguments keep their names, places and defaults, and a new one is optional."""
+    now = {name: p for name, p in inspect.signature(function).parameters.items() if name != "self"}
+    for place, (name, kind, default) in enumerate(released):
+        assert now[name].kind.name == kind
+        assert kind != "POSITIONAL_OR_KEYWORD" or list(now)[place] == name
+        assert default in (None, "…") or repr(now[name].default) == default
+    for name in now.keys() - {name for name, _, _ in released}:
+        assert now[name].default is not inspect.Parameter.empty
+
+
+def test_every_name_stays():
+    assert set(RELEASED["names"]) <= set(pl.__all__)
+
+
+@pytest.mark.parametrize("name", RELEASED["calls"])
+def test_every_argument_stays(name):
+    assert_takes(getattr(pl, name), RELEASED["calls"][name])
+
+
+@pytest.mark.parametrize("name", RELEASED["members"])
+def test_every_member_stays(name):
+    results = {kind.__name__: kind for kind in REFERENCE["RESULTS"]}
+    kind = results.get(name) or getattr(pl, name)
+    fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    for member, arguments in RELEASED["members"][name].items():
+        assert member in fields or hasattr(kind, member)
+        if arguments is not None:
+            assert_takes(getattr(kind, member), arguments)
+
+
+@pytest.mark.parametrize("name", RELEASED["commands"])
+def test_every_flag_stays(name):
+    command = dict(REFERENCE["commands"](typer.main.get_command(app), "planlens"))[name]
+    defaults = {parameter.opts[0]: str(parameter.default) for parameter in command.params}
+    assert RELEASED["commands"][name].items() <= defaults.items()
+
+
+@pytest.fixture(scope="module")
+def stored_model():
+    return released_runs.model()
+
+
+def main_table(result):
+    if isinstance(result, list):
+        return pd.DataFrame([{"id": e.id, "text": [m.content for m in e.messages]} for e in result])
+    if isinstance(result, pd.DataFrame):
+        return pd.DataFrame(result)
+    if isinstance(result, pl.Run):
+        return result.behaviour if result.provenance["behaviour"] else result.signal
+    return result.outcomes.filter(regex="^(?!.*seconds)")
+
+
+def copy_of(call, tmp_path):
+    return shutil.copytree(RESUMABLE / call.__name__, tmp_path / "released")
+
+
+@pytest.mark.parametrize("call", released_runs.CALLS)
+def test_a_released_folder_resumes_to_the_numbers_of_a_fresh_run(call, stored_model, tmp_path):
+    resumed = main_table(call(stored_model, copy_of(call, tmp_path)))
+    fresh = main_table(call(stored_model, tmp_path / "fresh"))
+    pd.testing.assert_frame_equal(resumed, fresh, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["states", "live", "recording", "comparison"])
+def test_work_that_no_fix_touches_is_not_done_again(name, stored_model, tmp_path):
+    call = getattr(released_runs, name)
+    with counted_passes() as passes:
+        call(stored_model, copy_of(call, tmp_path))
+    assert passes == []
+
+
+def test_an_unfinished_released_run_computes_only_what_it_lacks(stored_model, tmp_path):
+    folder = copy_of(released_runs.states, tmp_path)
+    lost, *kept = sorted((folder / "states").iterdir())
+    before = [file.read_bytes() for file in kept]
+    whole = pl.load_run(folder).signal
+    lost.unlink()
+    pd.testing.assert_frame_equal(released_runs.states(stored_model, folder).signal, whole, rtol=1e-3)
+    assert [file.read_bytes() for file in kept] == before
