@@ -15,7 +15,7 @@ import nnsight
 import torch
 
 import planlens as pl
-from planlens.models.ndif import Client
+from planlens.models.remote.ndif import Client
 
 sys.path.insert(0, str(common.ROOT / "tests"))
 import ndif_server

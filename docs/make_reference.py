@@ -8,18 +8,18 @@ from typing import Any
 import typer
 
 import planlens as pl
-from planlens.agents.comparison import CompanionComparison
-from planlens.agents.results import Stress
-from planlens.auditing.results import Audit
-from planlens.causal.carry import CarryOver
-from planlens.causal.heads import HeadAttribution
+from planlens.analyses.audit.results import Audit
+from planlens.analyses.carry_over import CarryOver
+from planlens.analyses.companions.comparison import CompanionComparison
+from planlens.analyses.companions.training import CompanionTraining
+from planlens.analyses.heads import HeadAttribution
+from planlens.analyses.replay.estimate import Cost
+from planlens.analyses.stress.results import Stress
 from planlens.cli import app
 from planlens.companion.probe import Attachment
-from planlens.companion.training import CompanionTraining
 from planlens.companion.watch import Check, Watch
 from planlens.pairing import PairedDiff
 from planlens.probes.results import Evaluation, Transfer
-from planlens.runs.estimate import Cost
 
 TOPICS = {
     "Episodes": ("episodes",),

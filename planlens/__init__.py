@@ -14,13 +14,13 @@ _HOMES = {
     "episodes.plans": ["mark_plan", "move_plan_to_guard"],
     "episodes.examples": ["example_episodes"],
     "models.load": ["load_model"],
-    "primitives": ["capture", "generate", "logprobs"],
-    "activations.cache": ["Activations", "load_activations"],
+    "primitives.old": ["capture", "generate", "logprobs"],
+    "storage.activations": ["Activations", "load_activations"],
     "pairing": ["decay", "decay_factor", "layer_sweep", "paired_diff"],
-    "runs.replay": ["replay"],
-    "runs.estimate": ["dry_run"],
-    "runs.merge": ["merge_runs"],
-    "runs.run": ["Run", "load_run"],
+    "analyses.replay.replay": ["replay"],
+    "analyses.replay.estimate": ["dry_run"],
+    "analyses.replay.merge": ["merge_runs"],
+    "analyses.replay.run": ["Run", "load_run"],
     "probes.probe": ["Probe", "load_probe"],
     "probes.fit": ["fit_probe"],
     "probes.evaluate": ["evaluate_probe"],
@@ -33,53 +33,56 @@ _HOMES = {
     "environments.alfworld": ["alfworld_tasks"],
     "environments.hotpotqa": ["hotpotqa_tasks"],
     "agents.agent": ["Agent"],
-    "serving.endpoint": ["Endpoint"],
+    "agents.endpoint": ["Endpoint"],
     "agents.context": ["PolicyContext"],
-    "agents.estimate": ["dry_run_stress"],
-    "agents.results": ["load_stress"],
-    "agents.page": ["plot_stress"],
-    "agents.experiment": ["record", "stress"],
+    "analyses.stress.estimate": ["dry_run_stress"],
+    "analyses.stress.results": ["load_stress"],
+    "analyses.stress.page": ["plot_stress"],
+    "analyses.stress.experiment": ["record", "stress"],
     "edits.kinds": ["Ablate", "Add", "Hide", "Patch", "Project"],
-    "causal.heads": ["attribute_heads", "patch_heads"],
-    "causal.carry": ["carry_over"],
-    "causal.steering": ["steer"],
-    "causal.plots": ["plot_carry_over", "plot_heads", "plot_steering"],
+    "analyses.heads": ["attribute_heads", "patch_heads"],
+    "analyses.carry_over": ["carry_over"],
+    "analyses.steering": ["steer"],
+    "report.causal_plots": ["plot_carry_over", "plot_heads", "plot_steering"],
     "companion.verdict": ["MonitorContext", "Verdict"],
     "companion.monitors": ["Cascade", "RepetitionMonitor", "StepLimit"],
     "companion.llm": ["LLMMonitor"],
     "companion.probe": ["ProbeMonitor"],
     "companion.watch": ["Companion"],
-    "companion.scan": ["scan"],
-    "companion.training": ["train_companion"],
-    "agents.comparison": ["compare_companions"],
+    "analyses.companions.scan": ["scan"],
+    "analyses.companions.training": ["train_companion"],
+    "analyses.companions.comparison": ["compare_companions"],
     "environments.suite": ["companion_tasks"],
     "episodes.io": ["iter_episodes", "read_episodes", "write_episodes"],
-    "auditing.measure": ["audit"],
+    "analyses.audit.measure": ["audit"],
     "agents.lifetimes": ["LifetimePolicy"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
 
 if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists together
-    from planlens.activations.cache import Activations, load_activations
     from planlens.agents.agent import Agent
-    from planlens.agents.comparison import compare_companions
     from planlens.agents.context import PolicyContext
-    from planlens.agents.estimate import dry_run_stress
-    from planlens.agents.experiment import record, stress
+    from planlens.agents.endpoint import Endpoint
     from planlens.agents.lifetimes import LifetimePolicy
-    from planlens.agents.page import plot_stress
-    from planlens.agents.results import load_stress
-    from planlens.auditing.measure import audit
-    from planlens.causal.carry import carry_over
-    from planlens.causal.heads import attribute_heads, patch_heads
-    from planlens.causal.plots import plot_carry_over, plot_heads, plot_steering
-    from planlens.causal.steering import steer
+    from planlens.analyses.audit.measure import audit
+    from planlens.analyses.carry_over import carry_over
+    from planlens.analyses.companions.comparison import compare_companions
+    from planlens.analyses.companions.scan import scan
+    from planlens.analyses.companions.training import train_companion
+    from planlens.analyses.heads import attribute_heads, patch_heads
+    from planlens.analyses.replay.estimate import dry_run
+    from planlens.analyses.replay.merge import merge_runs
+    from planlens.analyses.replay.replay import replay
+    from planlens.analyses.replay.run import Run, load_run
+    from planlens.analyses.steering import steer
+    from planlens.analyses.stress.estimate import dry_run_stress
+    from planlens.analyses.stress.experiment import record, stress
+    from planlens.analyses.stress.page import plot_stress
+    from planlens.analyses.stress.results import load_stress
     from planlens.companion.llm import LLMMonitor
     from planlens.companion.monitors import Cascade, RepetitionMonitor, StepLimit
     from planlens.companion.probe import ProbeMonitor
-    from planlens.companion.scan import scan
-    from planlens.companion.training import train_companion
     from planlens.companion.verdict import MonitorContext, Verdict
     from planlens.companion.watch import Companion
     from planlens.edits.kinds import Ablate, Add, Hide, Patch, Project
@@ -95,19 +98,16 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds the two lists t
     from planlens.errors import PlanlensError, PlanlensWarning
     from planlens.models.load import load_model
     from planlens.pairing import decay, decay_factor, layer_sweep, paired_diff
-    from planlens.primitives import capture, generate, logprobs
+    from planlens.primitives.old import capture, generate, logprobs
     from planlens.probes.evaluate import evaluate_probe
     from planlens.probes.fit import fit_probe
     from planlens.probes.plots import plot_probe_sweep, plot_reliability
     from planlens.probes.probe import Probe, load_probe
     from planlens.probes.transfer import map_probe, transfer_probe
+    from planlens.report.causal_plots import plot_carry_over, plot_heads, plot_steering
     from planlens.report.page import Report
     from planlens.report.plots import plot_decay, plot_heatmap, plot_layers
-    from planlens.runs.estimate import dry_run
-    from planlens.runs.merge import merge_runs
-    from planlens.runs.replay import replay
-    from planlens.runs.run import Run, load_run
-    from planlens.serving.endpoint import Endpoint
+    from planlens.storage.activations import Activations, load_activations
 else:
 
     def __getattr__(name: str) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from planlens.activations.cache import Activations, column
 from planlens.errors import PlanlensError, warn
 from planlens.layers import Layer, layer_order, listed, pick_layers
 from planlens.stats import ratio_of_sums
+from planlens.storage.activations import Activations, column
 
 By = str | Sequence[str] | None
 

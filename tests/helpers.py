@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import planlens as pl
-from planlens.serving.calls import Answer, Server
+from planlens.agents.calls import Answer, Server
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("PLANLENS_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -14,7 +14,7 @@ from scipy import stats
 
 import planlens as pl
 from planlens.agents.agent import ACTION_WRITTEN, find_action
-from planlens.serving.server import after_reasoning
+from planlens.agents.server import after_reasoning
 
 
 def test_free_generation_equals_generate_afresh_at_each_step(model, hf, tokenizer):

@@ -8,7 +8,7 @@ from helpers import Counting, Scripted, chat_ids, short_episode, step_prefixes, 
 from test_plans import with_plan_tool
 
 import planlens as pl
-from planlens.auditing.results import Audit
+from planlens.analyses.audit.results import Audit
 from planlens.episodes.parts import parts_of
 
 

@@ -24,9 +24,9 @@ from helpers import (
 from scipy import stats
 
 import planlens as pl
-from planlens.causal.carry import CarryOver
-from planlens.causal.steering import FLUENT_TEXT
-from planlens.models import editing
+from planlens.analyses.carry_over import CarryOver
+from planlens.analyses.steering import FLUENT_TEXT
+from planlens.models.engine.shipped import editing
 
 IDS = [list(range(10, 80)), [*range(10, 50), 5, 6, 7]]
 V = np.random.default_rng(0).normal(size=32)

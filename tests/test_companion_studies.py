@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.metrics import average_precision_score, cohen_kappa_score, roc_auc_score
 
 import planlens as pl
-from planlens.companion.labels import by_rule
+from planlens.analyses.companions.labels import by_rule
 from planlens.episodes.turns import turns_of
 
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import planlens as pl
-from planlens.models import attention, cpu
 from planlens.models.anatomy import PACKABLE
+from planlens.models.local import attention, cpu
 
 HAS_ONEDNN = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this PyTorch has no oneDNN")
 LIBRARIES = [False, pytest.param(True, marks=HAS_ONEDNN)]

@@ -4,7 +4,7 @@ import pytest
 from helpers import blocks_of, chat_ids, step_prefixes, stripped
 
 import planlens as pl
-from planlens.models.ndif import Client
+from planlens.models.remote.ndif import Client
 
 
 def test_the_counts_are_those_of_the_run(hf, tokenizer, episodes, monkeypatch):

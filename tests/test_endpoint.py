@@ -14,7 +14,7 @@ import pytest
 from helpers import SMOL, Counting
 
 import planlens as pl
-from planlens.serving import endpoint
+from planlens.agents import endpoint
 
 KEY = "sk-secret"
 

@@ -9,7 +9,7 @@ from helpers import blocks_of, plain_states, short_episode, tiny
 from safetensors.torch import load_file, save_file
 
 import planlens as pl
-from planlens.models import kernel
+from planlens.models.engine.shipped import kernel
 
 PROMPTS = [list(range(10, 70)), [*range(10, 40), 5, 6, 7], [9, 8]]
 

@@ -9,8 +9,8 @@ from helpers import SHAPES, plain_logprobs, plain_states, tiny
 
 import planlens as pl
 from planlens.models.anatomy import PACKABLE
-from planlens.models.decoding import Decoding
-from planlens.models.memory import Memory
+from planlens.models.engine.decoding import Decoding
+from planlens.models.engine.memory import Memory
 from planlens.prompts.tree import Prompt, Tree
 
 

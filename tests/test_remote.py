@@ -13,8 +13,10 @@ from helpers import SMOL, assert_same_tables, plain_states, short_episode
 from ndif_server import SCRIPTS
 
 import planlens as pl
-from planlens.models import ndif, remote, tickets, traces
-from planlens.models.traces import read
+from planlens.models.engine.shipped import traces
+from planlens.models.engine.shipped.traces import read
+from planlens.models.remote import model as remote
+from planlens.models.remote import ndif, tickets
 
 pytestmark = [pytest.mark.remote, pytest.mark.usefixtures("server", "no_report")]
 EPISODES = [short_episode(name, f"Open the {name}, then wash the mug.") for name in ("box", "tin", "jar", "bag", "bin")]
@@ -58,8 +60,8 @@ def test_a_killed_client_collects_its_jobs_and_submits_none_twice(model, undistu
     out = tmp_path / "out"
     script = f"""
 import os, planlens as pl
-from planlens.models import remote
-from planlens.runs.part import Part
+from planlens.models.remote import model as remote
+from planlens.analyses.replay.part import Part
 remote.REQUEST_TOKENS = {SMALL_REQUESTS}
 save = Part.save
 Part.save = lambda *args: save(*args) and os.kill(os.getpid(), 9)

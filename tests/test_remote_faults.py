@@ -13,7 +13,9 @@ import zstandard
 from helpers import SMOL
 
 import planlens as pl
-from planlens.models import hub, ndif, remote, tickets
+from planlens.models import hub
+from planlens.models.remote import model as remote
+from planlens.models.remote import ndif, tickets
 
 KEY = "sk-very-secret"
 

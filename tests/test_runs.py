@@ -11,9 +11,9 @@ import torch
 from helpers import CHATML, short_episode, tiny, turn
 
 import planlens as pl
+from planlens.analyses.replay.part import Part
 from planlens.files import locked
 from planlens.layers import resolve_layers
-from planlens.runs.part import Part
 
 pytestmark = pytest.mark.usefixtures("no_report")
 QUICK = {"conditions": ["strip"], "layers": [0, 2]}
@@ -170,7 +170,7 @@ def test_the_report_of_the_smallest_run(model, tmp_path):
 
 
 def test_the_reports_sentences_follow_the_numbers():
-    from planlens.runs.page import findings
+    from planlens.analyses.replay.page import findings
 
     def said(strip, empty, noise):
         lines = [

@@ -13,9 +13,9 @@ from scipy import stats as reference
 import planlens as pl
 from planlens import stats
 from planlens.agents.context import Arm, Budget, PolicyContext, apply_policy
-from planlens.agents.experiment import Experiment
 from planlens.agents.policies import BUILT_IN
-from planlens.agents.sweep import threshold_for
+from planlens.analyses.stress.experiment import Experiment
+from planlens.analyses.stress.sweep import threshold_for
 
 
 def last_prompt(policy, budget=4, **options):

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import planlens as pl
-from planlens.models.jobs import schedule
+from planlens.models.engine.jobs import schedule
 from planlens.prompts.tree import Prompt, Tree
 
 sequences = st.lists(st.lists(st.sampled_from([3, 4, 300]), min_size=1, max_size=9), min_size=1, max_size=9)

@@ -1,1 +1,1 @@
-"""Live agents: the loop, context policies and the stress test."""
+"""Live agents: the loop, context policies, and the servers that answer many episodes' calls in batches."""

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
-from planlens.agents.identity import describe_code
 from planlens.companion.watch import Companion
 from planlens.environments.base import Environment
 from planlens.episodes.plans import GUARD_REQUEST
 from planlens.errors import PlanlensError
 from planlens.hashing import digest
+from planlens.storage.identity import describe_code
 
 MODES = ("free", "choice", "expert")
 FORMAT = "Reply with two lines:\nThought: your reasoning, in a sentence or two\nAction: one command"

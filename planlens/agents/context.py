@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from planlens.agents.calls import Asker, Chat, Player, Read, Server, Write
 from planlens.episodes.episode import GUARD, PLAN, Message
 from planlens.episodes.parts import opening_length
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
 from planlens.layers import Layer
-from planlens.models.decoding import Decoding
+from planlens.models.engine.decoding import Decoding
 from planlens.probes.probe import Probe
-from planlens.serving.calls import Asker, Chat, Player, Read, Server, Write
 
 Policy = Callable[[list[Message], "PolicyContext"], Sequence[Message]]
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from planlens.activations.store import FORMAT_VERSION, check_format
 from planlens.agents.context import PolicyContext
 from planlens.episodes.decode import read_text
 from planlens.episodes.episode import Episode, Message
 from planlens.episodes.parts import TOOLS, parts_of, without
 from planlens.errors import PlanlensError
 from planlens.files import write_json
+from planlens.storage.arrays import FORMAT_VERSION, check_format
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from planlens.agents.agent import ACTION_WRITTEN, PATIENCE, REMINDER, Agent, find_action, system_prompt
+from planlens.agents.calls import Answer, Chat, Choose, Fault, Listen, Player, Server, Write
 from planlens.agents.context import Arm, PolicyContext, apply_policy, has_plan
 from planlens.companion.watch import Check
 from planlens.environments.base import Environment, Observation
@@ -16,8 +17,7 @@ from planlens.episodes.plans import GUARD_RESUME
 from planlens.episodes.turns import Turn
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
-from planlens.models.decoding import Decoding
-from planlens.serving.calls import Answer, Chat, Choose, Fault, Listen, Player, Server, Write
+from planlens.models.engine.decoding import Decoding
 
 OUTCOMES = (
     "success",

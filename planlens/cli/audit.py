@@ -41,7 +41,7 @@ def audit(
     }
     options |= {"plan": plan, "guard_after": guard_after, "limit": limit, "keep_reasoning": keep_reasoning}
     if dry_run:
-        from planlens.auditing.measure import describe_cost, prepare_cases
+        from planlens.analyses.audit.measure import describe_cost, prepare_cases
 
         return print(describe_cost(prepare_cases(loaded, episodes, **options)[0], options["check"]))
     result = pl.audit(loaded, episodes, layers=layers, **options)

@@ -40,7 +40,7 @@ def train(
     if (out / "probe.safetensors").exists() and not overwrite:
         raise PlanlensError(f"{out} already holds a probe: choose another folder, or replace it with --overwrite")
     episodes = all_episodes(files, format)[:limit]
-    from planlens.companion.page import write_training
+    from planlens.analyses.companions.page import write_training
 
     sources = [pl.LLMMonitor() if name == "llm" else name for name in labels.split(",")]
     options: dict[str, Any] = {"layers": layers, "window": window, "false_alarm_rate": false_alarm_rate, "seed": seed}
@@ -67,7 +67,7 @@ def scan(
 ) -> None:
     """Score each step of logged episodes, and write a page with the scores beside the text."""
     episodes = all_episodes(files, format)[:limit]
-    from planlens.companion.page import write_scan
+    from planlens.analyses.companions.page import write_scan
 
     monitor: Any = pl.LLMMonitor() if llm else pl.RepetitionMonitor(0.9 if threshold is None else threshold)
     name = "The LLM companion" if llm else "Text repetition"

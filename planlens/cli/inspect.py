@@ -148,11 +148,11 @@ def _prompts(
     keep_reasoning: bool,
 ) -> str:
     """One step's prompt under two conditions, as replay would make them."""
+    from planlens.analyses.replay.prepare import Recipe
+    from planlens.analyses.replay.replay import plan_work
     from planlens.conditions import ORIGINAL, resolve_conditions
     from planlens.prompts.steps import render_steps
     from planlens.prompts.template import visible
-    from planlens.runs.prepare import Recipe
-    from planlens.runs.replay import plan_work
 
     names, chosen = [part.strip() for part in conditions.split(",")], [e for e in episodes if name in (None, e.id)][:1]
     if len({*names}) != 2 or not chosen:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from planlens.agents.server import server_of
 from planlens.companion.verdict import ON_TRACK, STATUSES, UNKNOWN, MonitorContext, Verdict
 from planlens.episodes.turns import Turn
 from planlens.errors import PlanlensError
-from planlens.serving.server import server_of
 
 PROMPT = """An agent is working on this task: {task}
 

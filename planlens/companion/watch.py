@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from planlens.agents.calls import Fault, Listen, Player, Server, drive
+from planlens.agents.server import ModelServer, server_of
 from planlens.companion.llm import LLMMonitor
 from planlens.companion.monitors import parts_of
 from planlens.companion.probe import ProbeMonitor
@@ -24,8 +26,6 @@ from planlens.companion.verdict import (
 )
 from planlens.episodes.turns import Turn, action_in
 from planlens.errors import PlanlensError, warn
-from planlens.serving.calls import Fault, Listen, Player, Server, drive
-from planlens.serving.server import ModelServer, server_of
 
 MODES, REMEDIES = ("whisper", "surface", "autonomous"), ("guide", "redo", "stop")
 GUIDANCE = {

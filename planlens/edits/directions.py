@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from scipy.linalg import orth
 
-from planlens.activations.cache import Activations, as_array
 from planlens.errors import PlanlensError, warn
 from planlens.layers import listed, pick_layers
 from planlens.models.base import Model
-from planlens.models.jobs import SITES
+from planlens.models.engine.jobs import SITES
 from planlens.pairing import PairedDiff
 from planlens.probes.probe import Probe, same_model
 from planlens.prompts.marks import Change, Mark
 from planlens.prompts.tree import Prompt, Tree
+from planlens.storage.activations import Activations, as_array
 
 _FIRST = np.array([0])
 

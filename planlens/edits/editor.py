@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from planlens.activations.cache import Activations
 from planlens.edits import directions
 from planlens.edits.kinds import Ablate, Add, At, Edit, Hide, Patch, Project
 from planlens.errors import PlanlensError
@@ -14,6 +13,7 @@ from planlens.layers import pick_layers
 from planlens.models.base import Model
 from planlens.prompts.marks import Change, Mark
 from planlens.prompts.tree import Prompt
+from planlens.storage.activations import Activations
 
 FindSpan = Callable[[str], np.ndarray]
 

@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from planlens.errors import PlanlensError
 from planlens.layers import EMBED, FINAL_NORM
-from planlens.models.jobs import FINAL, SITES, Tap
+from planlens.models.engine.jobs import FINAL, SITES, Tap
 from planlens.prompts.tree import Sharing
 
 # The architectures that the tests show to obey our mask and position ids, sliding windows included.

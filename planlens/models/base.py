@@ -16,9 +16,9 @@ from planlens.hashing import digest
 from planlens.layers import Layer, resolve_layers
 from planlens.models import selfcheck
 from planlens.models.anatomy import Anatomy, best_sharing
-from planlens.models.decoding import Batch, Decoded, Decoding, Written, like_lengths, make_batch
-from planlens.models.jobs import SITES, Job, Reading, Readout, Tap
-from planlens.models.memory import Memory
+from planlens.models.engine.decoding import Batch, Decoded, Decoding, Written, like_lengths, make_batch
+from planlens.models.engine.jobs import SITES, Job, Reading, Readout, Tap
+from planlens.models.engine.memory import Memory
 from planlens.prompts.template import Template
 from planlens.prompts.tree import Prompt, Tree
 from planlens.version import __version__

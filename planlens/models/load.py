@@ -97,15 +97,15 @@ def load_model(
 
     opened: Model
     if remote:
-        from planlens.models.remote import RemoteModel
+        from planlens.models.remote.model import RemoteModel
 
         opened = RemoteModel(name, config, chat, chunk, revision, timeout)
     elif backend == "nnsight":
-        from planlens.models.traced import TracedModel
+        from planlens.models.local.traced import TracedModel
 
         opened = TracedModel(name, config, chat, chunk, load)
     else:
-        from planlens.models.lens import LensModel
+        from planlens.models.local.lens import LensModel
 
         opened = LensModel(name, config, chat, chunk, load)
     opened.revision = commit

@@ -7,7 +7,7 @@ import torch
 
 from planlens.layers import EMBED, FINAL_NORM
 from planlens.models.anatomy import Anatomy
-from planlens.models.jobs import Job, Reading, Tap, make_job
+from planlens.models.engine.jobs import Job, Reading, Tap, make_job
 from planlens.prompts.tree import Prompt, Sharing, Tree
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import GroupKFold, KFold
 
-from planlens.activations.cache import Activations, as_array, column
 from planlens.errors import PlanlensError
 from planlens.hashing import digest
 from planlens.layers import Layer, pick_layers
+from planlens.storage.activations import Activations, as_array, column
 
 PROTOCOLS = ("grouped", "paper")
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from planlens.activations.cache import Activations
 from planlens.errors import PlanlensError
 from planlens.layers import Layer
 from planlens.probes import baselines, scores
@@ -15,6 +14,7 @@ from planlens.probes.learners import Alpha
 from planlens.probes.nested import LayerValues, Questions, gather, layer_values
 from planlens.probes.results import Evaluation
 from planlens.probes.thresholds import Calibration, Tau
+from planlens.storage.activations import Activations
 
 
 def evaluate_probe(

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from planlens.activations.cache import Activations
 from planlens.layers import Layer
 from planlens.probes.dataset import Dataset, group_column
 from planlens.probes.learners import Alpha, Learner, penalties
 from planlens.probes.probe import Probe
 from planlens.probes.thresholds import BEST_F1, Calibration, Tau, fit_tau, resolve_tau
+from planlens.storage.activations import Activations
 
 Choice = TypeVar("Choice")
 

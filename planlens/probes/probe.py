@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from planlens.activations.cache import Activations, as_array
-from planlens.activations.store import read_arrays, write_arrays
 from planlens.errors import PlanlensError, warn
 from planlens.layers import Layer
 from planlens.probes.thresholds import Calibration
+from planlens.storage.activations import Activations, as_array
+from planlens.storage.arrays import read_arrays, write_arrays
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from planlens.activations.cache import column
 from planlens.errors import PlanlensError
 from planlens.probes import scores
 from planlens.probes.baselines import CLOCK, NEEDS
 from planlens.probes.probe import Probe
 from planlens.report.numbers import number, with_interval
+from planlens.storage.activations import column
 
 _METRICS = ["r2", "auroc", "precision", "recall", "f1", "brier", "ece"]
 

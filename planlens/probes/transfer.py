@@ -8,7 +8,6 @@ import pandas as pd
 from scipy import stats
 from sklearn.linear_model import RidgeCV
 
-from planlens.activations.cache import Activations, column
 from planlens.errors import PlanlensError, warn
 from planlens.layers import EMBED, FINAL_NORM, Layer, pick_layers
 from planlens.pairing import match_rows
@@ -19,6 +18,7 @@ from planlens.probes.fit import Method, out_of_fold
 from planlens.probes.probe import Probe, same_model
 from planlens.probes.results import Transfer
 from planlens.probes.thresholds import Tau, isotonic_curve
+from planlens.storage.activations import Activations, column
 
 _PERMUTATIONS = 2000
 _CHANCE_PROBES = 40

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from planlens.activations.cache import column
 from planlens.errors import PlanlensError
 from planlens.layers import layer_order, listed
+from planlens.storage.activations import column
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers do the same in grey.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#8C8C8C"]

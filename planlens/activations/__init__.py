@@ -1,1 +1,0 @@
-"""Arrays with labelled rows, and their files."""

@@ -1,0 +1,227 @@
+"""What an episode asks of a model, and the loop that answers many episodes' calls in batches.
+
+An episode is a generator: it yields a call, and is sent the answer or thrown the fault.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from planlens.episodes.episode import Episode, Message
+from planlens.errors import PlanlensError
+from planlens.layers import Layer
+from planlens.models.engine.decoding import Decoding
+from planlens.prompts.template import Style
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: tuple[Message, ...]
+    tools: tuple[Mapping[str, Any], ...] = ()
+    style: Style = field(default_factory=Style)
+    edits: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Listen:
+    """Keep the mean state of the reply's last `window` tokens, or with 0 of all of them."""
+
+    site: str
+    layer: Layer
+    window: int
+
+    @property
+    def read(self) -> str:
+        return f"reply:{self.window}" if self.window else "reply"
+
+    def mean(self, states: np.ndarray) -> np.ndarray | None:
+        return states[-self.window :].mean(axis=0) if len(states) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    chat: Chat
+    is_step: bool = False  # steps wait for the other calls, so that a batch takes its step together
+    listen: Listen | None = None
+    helper: "Server | None" = None  # a monitor's model: whatever goes wrong there is this call's fault alone
+
+    @property
+    def batch(self) -> Hashable:
+        """Equal for the calls that one request can answer."""
+        return type(self).__name__, self.listen
+
+
+@dataclass(frozen=True, kw_only=True)
+class Write(Call):
+    decoding: Decoding
+    seed: int
+    example: str = ""  # how a dry run ends its reply
+
+    @property
+    def batch(self) -> Hashable:
+        return self.decoding, self.listen
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choose(Call):
+    choices: tuple[str, ...]
+    temperature: float
+    seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Read(Call):
+    site: str
+    layer: Layer
+
+    @property
+    def batch(self) -> Hashable:
+        return self.site, self.layer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(Call):
+    reply: Message
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    prompt_tokens: float  # NaN where an endpoint does not say
+    new_tokens: float = 0
+    text: str = ""
+    finished: bool = True
+    state: np.ndarray | None = None
+    logprob: float = np.nan
+    edited: bool = False  # whether an edit touched any token
+    seconds: float = 0.0  # its share of its batch's time
+
+
+class Fault(Exception):
+    """One call failed, and the others go on."""
+
+    outcome = "model_error"
+
+
+class ContextFull(Fault):
+    outcome = "context_full"
+
+
+class Server(ABC):
+    """Answers calls with one model."""
+
+    has_states = True  # and log-probabilities
+
+    @abstractmethod
+    def answer(self, calls: Sequence[Any]) -> Sequence[Answer | Fault]:
+        """The calls are of one batch."""
+
+    @abstractmethod
+    def count(self, chat: Chat) -> int:
+        """The tokens of the prompt."""
+
+    @abstractmethod
+    def provenance(self) -> dict[str, Any]: ...
+
+    def style(self, episode: Episode) -> Style:
+        return Style()
+
+    def end_step(self) -> None:  # noqa: B027
+        """Every episode under way has taken a step."""
+
+
+Player = Generator[Call, Answer, Result]
+
+
+class _Unanswered(BaseException):
+    """Leaves a function until the model has answered its call. Not an Exception, which the function might catch."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+class Asker:
+    """Lets a plain function ask a model: it is left at a new call, and run again once there is an answer."""
+
+    def __init__(self) -> None:
+        self._answers: list[tuple[Call, Answer]] = []
+
+    @property
+    def tokens(self) -> float:
+        return sum(answer.prompt_tokens + answer.new_tokens for _, answer in self._answers)
+
+    @property
+    def seconds(self) -> float:
+        return sum(answer.seconds for _, answer in self._answers)
+
+    def ask(self, call: Call) -> Answer:
+        for asked, answer in self._answers:
+            if asked == call:
+                return answer
+        raise _Unanswered(call)
+
+    def answered(self, function: Callable[[], Result], name: str) -> Player[Result]:
+        while len(self._answers) <= 256:
+            try:
+                return function()
+            except _Unanswered as unanswered:
+                call = unanswered.call
+            self._answers.append((call, (yield call)))
+        raise PlanlensError(
+            f"{name} keeps making new calls: it must make the same ones each time that it is run, "
+            "so take its randomness from context.seed and context.step"
+        )
+
+
+def drive(players: Iterable[Player[Result]], server: Server | None, batch_size: int) -> Iterator[Result]:
+    """Run `batch_size` players at a time, and give their results as they end."""
+    waiting: dict[Player[Result], Call] = {}
+    coming = iter(players)
+
+    def advance(player: Player[Result], answer: Any) -> Iterator[Result]:
+        try:
+            waiting[player] = player.throw(answer) if isinstance(answer, Fault) else player.send(answer)
+        except StopIteration as end:
+            waiting.pop(player, None)
+            yield end.value
+
+    try:
+        while True:
+            while len(waiting) < batch_size and (player := next(coming, None)):
+                yield from advance(player, None)
+            if not waiting:
+                return
+            stepping = all(call.is_step for call in waiting.values())
+            batches: dict[Hashable, list[Player[Result]]] = {}
+            for player, call in waiting.items():
+                if stepping or not call.is_step:
+                    batches.setdefault((call.helper, call.batch), []).append(player)
+            for batch in batches.values():
+                for player, answer in zip(batch, _answers(server, [waiting[p] for p in batch]), strict=True):
+                    yield from advance(player, answer)
+            if stepping and server:
+                server.end_step()
+    finally:
+        for player in waiting:
+            player.close()
+
+
+def _answers(server: Server | None, calls: list[Call]) -> list[Answer | Fault]:
+    helper, start = calls[0].helper, time.perf_counter()
+    if helper is None:
+        assert server is not None
+        answers = server.answer(calls)
+    else:
+        try:
+            answers = helper.answer(calls)
+        except Exception as error:
+            answers = [Fault(f"{type(error).__name__}: {error}") for _ in calls]
+        if helper is not server:
+            helper.end_step()
+    share = (time.perf_counter() - start) / len(calls)
+    return [answer if isinstance(answer, Fault) else replace(answer, seconds=share) for answer in answers]

@@ -1,0 +1,1 @@
+"""Each analysis is a short composition of the public primitives."""

@@ -1,0 +1,127 @@
+"""Labels for steps: from a stated rule, from a monitor, or from the user."""
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import cohen_kappa_score
+
+from planlens.analyses.companions.scan import scan
+from planlens.companion.llm import LLMMonitor
+from planlens.companion.verdict import ON_TRACK, STATUSES, UNKNOWN
+from planlens.episodes.episode import Episode
+from planlens.episodes.turns import times_before, turns_of
+from planlens.errors import PlanlensError
+
+HORIZON = 3
+RULES = {
+    "loop": "a step loops if its action has already occurred twice",
+    "soon": f"before an episode's first looping step, one comes within the next {HORIZON}",
+}
+KEYS = ["episode", "step"]
+_WORDS = {"1": 1.0, "1.0": 1.0, "true": 1.0, "0": 0.0, "0.0": 0.0, "false": 0.0, "": np.nan, "nan": np.nan}
+_WORDS |= {name.lower(): np.nan if name == UNKNOWN else float(name != ON_TRACK) for name in STATUSES}
+
+
+def named_sources(sources: Any) -> dict[str, Any]:
+    """One source of labels, a list of them or a dictionary, as a dictionary."""
+    listed = sources if isinstance(sources, list | tuple) else [sources]
+    named = dict(sources) if isinstance(sources, Mapping) else {_name(source): source for source in listed}
+    if not named or (not isinstance(sources, Mapping) and len(named) < len(listed)):
+        raise PlanlensError('give one source of labels, or several with different names: labels={"name": source}')
+    return named
+
+
+def label_table(
+    sources: Mapping[str, Any], episodes: Sequence[Episode], model: Any, seed: int, progress: bool
+) -> pd.DataFrame:
+    """A column for each source, indexed by episode and step: 1 for trouble, 0 for none, NaN for no label."""
+    index = pd.MultiIndex.from_tuples([(e.id, step) for e in episodes for step in range(len(e.steps))], names=KEYS)
+    columns = {}
+    for name, source in sources.items():
+        if isinstance(source, str) and source in RULES:
+            columns[name] = pd.Series(np.concatenate([by_rule(episode, source) for episode in episodes]), index)
+        elif callable(source):
+            verdicts = scan(source, episodes, model=model, seed=seed, progress=progress).set_index(KEYS)["status"]
+            columns[name] = verdicts.str.lower().map(_WORDS)
+        else:
+            columns[name] = _given(source, index)
+    return pd.DataFrame(columns).reindex(index).astype(float)
+
+
+def by_rule(episode: Episode, rule: str) -> np.ndarray:
+    loops = np.array(times_before(turns_of(episode))) >= 2
+    if rule == "loop":
+        return loops.astype(float)
+    steps, first = np.arange(len(loops)), int(loops.argmax()) if loops.any() else np.inf
+    unknown = (steps >= first) | (steps >= len(loops) - HORIZON * was_capped(episode))
+    return np.where(unknown, np.nan, steps >= first - HORIZON)
+
+
+def was_capped(episode: Episode) -> bool:
+    """Whether a limit may have ended the run, so that what would have followed its last steps is unknown.
+
+    That is so unless its `outcome`, `result`, `success` or `exit_status` says that it ended by itself.
+    """
+    said = [episode.meta[key] for key in ("outcome", "exit_status", "result", "success") if key in episode.meta]
+    ended = ("success", "failure", "correct", "incorrect", "submitted", "ok", "true", "1")
+    return not (said and str(said[0]).lower() in ended)
+
+
+def agreement(labels: pd.DataFrame) -> pd.DataFrame:
+    """For each pair of sources, on the steps that both label."""
+    lines = []
+    for a, b in combinations(labels, 2):
+        x, y = labels[[a, b]].dropna().to_numpy().T
+        kappa = cohen_kappa_score(x, y) if len({*x, *y}) > 1 else np.nan
+        shares = [np.mean(values) if len(x) else np.nan for values in (x == y, x, y)]
+        lines.append((a, b, len(x), kappa, *shares))
+    return pd.DataFrame(lines, columns=["a", "b", "steps", "kappa", "agreement", "positive_a", "positive_b"])
+
+
+def describe_source(source: Any) -> str:
+    if isinstance(source, str) and source in RULES:
+        return f"by rule: {RULES[source]}"
+    if isinstance(source, LLMMonitor):
+        return "model-labelled, by the LLM companion"
+    return "by a monitor" if callable(source) else "the user's"
+
+
+def _name(source: Any) -> str:
+    if isinstance(source, str) and source in RULES:
+        return source
+    if isinstance(source, LLMMonitor):
+        return "model-labelled"
+    return getattr(source, "__name__", type(source).__name__) if callable(source) else "user"
+
+
+def _given(source: Any, index: pd.MultiIndex) -> pd.Series:
+    place, form = "the labels", "give a table with the columns episode, step and label (0 or 1, or a status)"
+    if isinstance(source, str | os.PathLike):
+        place = str(source)
+        try:
+            source = pd.read_csv(
+                source, dtype=str, keep_default_na=False, sep=None, engine="python", encoding="utf-8-sig"
+            )
+        except (OSError, ValueError) as error:
+            raise PlanlensError(
+                f"cannot read labels from {source} ({error}): use {', '.join(RULES)}, or a CSV file"
+            ) from None
+    if not (isinstance(source, pd.DataFrame) and {*KEYS, "label"} <= {*source}):
+        raise PlanlensError(f"{place}: {form}")
+    values: dict[tuple[str, int], float] = {}
+    texts = source[[*KEYS, "label"]].astype(object).fillna("").map(str).to_numpy()
+    for row, (episode, step, label) in enumerate(texts, 1):
+        key, word = (episode, int(step) if step.strip().isdecimal() else -1), label.strip().lower()
+        for is_wrong, problem in [
+            (word not in _WORDS, f"cannot read the label {label!r}"),
+            (key in values, "it repeats a step"),
+            (key not in index, f"there is no step {step} of episode {episode!r}"),
+        ]:
+            if is_wrong:
+                raise PlanlensError(f"{place}, row {row}: {problem}. Steps count from 0; {form}")
+        values[key] = _WORDS[word]
+    return pd.Series([values.get(key, np.nan) for key in index], index)

@@ -1,0 +1,1 @@
+"""Replay pairing: every step with its plan and under each condition."""

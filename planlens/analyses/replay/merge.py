@@ -1,0 +1,51 @@
+"""Joining the shards of a replay."""
+
+import os
+from collections.abc import Iterable
+
+from planlens.analyses.replay.folder import Folder, differences
+from planlens.analyses.replay.run import Run, load_run
+from planlens.errors import PlanlensError
+
+
+def merge_runs(
+    shards: Iterable[str | os.PathLike[str]], out: str | os.PathLike[str], *, overwrite: bool = False
+) -> Run:
+    """Join the folders of every shard of one replay into the run that it would have been, saved in `out`."""
+    paths = [shards] if isinstance(shards, str | os.PathLike) else list(shards)
+    if not paths or Folder(out).path.resolve() in {Folder(path).path.resolve() for path in paths}:
+        raise PlanlensError("give the folder of each shard, and a different folder to write to")
+    runs = [load_run(path) for path in paths]
+    first = runs[0]._manifest
+    seen: dict[int, object] = {}
+    for path, run in zip(paths, runs, strict=True):
+        manifest = run._manifest
+        number, count = manifest["shard"]
+        changed = differences(first["provenance"], manifest["provenance"])
+        if manifest["selection"] != first["selection"]:
+            changed.append("input")
+        if count != first["shard"][1]:
+            changed.append("number of shards")
+        if changed:
+            raise PlanlensError(f"{path} and {paths[0]} are of different runs (other {', '.join(changed)}): rerun one")
+        if len(run._parts) < len(manifest["episodes"]):
+            raise PlanlensError(f"{path} is unfinished: run its replay again, then merge")
+        if number in seen:
+            raise PlanlensError(f"{path} and {seen[number]} are the same shard: give each once")
+        seen[number] = path
+    if missing := [f"{number or f'0 (or {count})'}" for number in range(count) if number not in seen]:
+        raise PlanlensError(f"of {count} shards, these are missing: {', '.join(missing)}. Give their folders too")
+
+    episodes = [entry for run in runs for entry in run._manifest["episodes"]]
+    # Every shard lists the records that could not be read, with an index of -1.
+    skipped = [line for run in runs for line in run._manifest["skipped"] if line["index"] >= 0 or run is runs[0]]
+    if not episodes:
+        raise PlanlensError(f"no shard could replay an episode. The first was left out as: {skipped[0]['reason']}")
+    manifest = {
+        **first,
+        "shard": [0, 1],
+        "episodes": sorted(episodes, key=lambda entry: entry["index"]),
+        "skipped": sorted(skipped, key=lambda line: line["index"]),
+    }
+    Run(manifest, {key: part for run in runs for key, part in run._parts.items()}).save(out, overwrite=overwrite)
+    return load_run(out)

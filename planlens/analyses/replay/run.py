@@ -1,0 +1,224 @@
+"""The result of a replay."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from planlens.analyses.replay.folder import Folder
+from planlens.analyses.replay.part import Part
+from planlens.conditions import ORIGINAL
+from planlens.errors import PlanlensError, warn
+from planlens.files import locked, write_csv
+from planlens.layers import Layer, describe_layers, pick_layers
+from planlens.pairing import by_layer, cosine_distance, decay
+from planlens.storage.activations import Activations
+
+_SIGNAL = ["episode", "step", "offset", "condition", "layer", "distance", "token_difference", "task_id"]
+_BEHAVIOUR = ["episode", "step", "offset", "condition", "action_tokens", "logprob", "delta_logprob", "kl", "task_id"]
+
+
+class Run:
+    """What `replay` measured. It needs no model, and a saved run reads its states only when asked."""
+
+    def __init__(self, manifest: Mapping[str, Any], parts: Mapping[str, Part]) -> None:
+        self._manifest, self._parts = manifest, parts
+        self.provenance: dict[str, Any] = manifest["provenance"]
+        self.layers: list[Layer] = self.provenance["layers"]
+
+    def __repr__(self) -> str:
+        return (
+            f"Run({self.provenance['model']!r}, {len(self._parts)} episodes, {len(self.skipped)} left out, "
+            f"conditions {', '.join(self.conditions)}, {describe_layers(self.layers)})"
+        )
+
+    @cached_property
+    def conditions(self) -> list[str]:
+        """The conditions that gave a distance."""
+        measured = {row["condition"] for part in self._parts.values() for row in part.rows}
+        return [name for name in self.provenance["conditions"] if name in measured]
+
+    @cached_property
+    def signal(self) -> pd.DataFrame:
+        """The distance from the unchanged episode, for each episode, step, condition and layer.
+
+        Before the plan it is zero by construction. A later step whose prompt a condition leaves as it
+        was has no line. `token_difference` is the condition's prompt length less the original's.
+        """
+        tables = []
+        for entry, part in self._each():
+            original = {row["step"]: row for row in part.rows if row["condition"] == ORIGINAL}
+            kept = [i for i, row in enumerate(part.rows) if row["condition"] != ORIGINAL]
+            pairs = [(original[part.rows[i]["step"]], part.rows[i]) for i in kept]
+            tables.append(self._distances(entry, pairs, part.array("distances")[kept]))
+        return _stacked(tables, _SIGNAL)
+
+    def compare(self, a: str, b: str) -> pd.DataFrame:
+        """A table like `signal` for any two conditions, such as `compare("filler", "strip")`."""
+        self._require(a, b)
+        tables = []
+        for entry, part in self._each():
+            first = {row["step"]: row for row in part.rows if row["condition"] == a}
+            pairs = [(first[r["step"]], r) for r in part.rows if r["condition"] == b and r["step"] in first]
+            pairs = [(x, y) for x, y in pairs if x["prompt"] != y["prompt"] or x["offset"] < 1]
+            if any(x["offset"] >= 1 for x, _ in pairs):
+                states = part.array("states")
+                left, right = (states[[pair[side]["prompt"] for pair in pairs]] for side in (0, 1))
+                tables.append(self._distances(entry, pairs, cosine_distance(left, right)))
+        if not tables:
+            raise PlanlensError(f"{a} and {b} differ in no token of any step that both have: compare others")
+        return _stacked(tables, _SIGNAL).assign(condition=f"{a} vs {b}")
+
+    def activations(self, condition: str = ORIGINAL, layers: Any = None) -> Activations:
+        """The states under one condition: a row for each step, labelled with its episode's fields."""
+        self._require(condition)
+        picked = pick_layers(layers, self.layers)
+        columns = [self.layers.index(layer) for layer in picked]
+        values, labels = [], []
+        for entry, part in self._each():
+            if rows := [row for row in part.rows if row["condition"] == condition]:
+                values.append(part.array("states")[np.ix_([row["prompt"] for row in rows], columns)])
+                own = ("step", "offset", "condition", "tokens", "text")
+                labels += [{"episode": entry["id"]} | {k: row[k] for k in own} | entry["fields"] for row in rows]
+        return Activations(np.concatenate(values), labels, picked, self.provenance["site"], self.provenance)
+
+    @cached_property
+    def behaviour(self) -> pd.DataFrame:
+        """How each condition changes the recorded action, in nats summed over its tokens.
+
+        `logprob` is the action's under the condition, `delta_logprob` that less the original's, and
+        `kl` is KL(original ‖ condition).
+        """
+        if not self.provenance["behaviour"]:
+            raise PlanlensError("this run did not score the actions: replay with behaviour=True or --behaviour")
+        lines = []
+        for entry, part in self._each():
+            original = {row["step"]: row["logprob"] for row in part.rows if row["condition"] == ORIGINAL}
+            lines += [
+                row | _labels(entry) | {"delta_logprob": row["logprob"] - original[row["step"]]}
+                for row in part.rows
+                if row["condition"] != ORIGINAL and row["action_tokens"]
+            ]
+        return pd.DataFrame(lines, columns=_BEHAVIOUR)
+
+    @cached_property
+    def noise_floor(self) -> pd.DataFrame:
+        """The distance between some states and themselves, computed again alone and chunked differently."""
+        tables = [
+            by_layer(
+                pd.DataFrame([{"episode": entry["id"], "step": part.noise_step}]), self.layers, part.array("noise")
+            )
+            for entry, part in self._each()
+            if part.noise_step is not None
+        ]
+        return _stacked(tables, ["episode", "step", "layer", "distance"])
+
+    @cached_property
+    def episodes(self) -> pd.DataFrame:
+        """A line for each episode: its fields, the plan that was taken, and what conditions recorded."""
+        return pd.DataFrame([{"episode": entry["id"]} | entry["fields"] for entry, _ in self._each()])
+
+    @property
+    def skipped(self) -> pd.DataFrame:
+        """The episodes that were left out, each with the reason."""
+        unfinished = [
+            {"episode": entry["id"], "reason": "not computed yet: run the same replay again to finish"}
+            for entry in self._manifest["episodes"]
+            if entry["key"] not in self._parts
+        ]
+        return pd.DataFrame([*self._manifest["skipped"], *unfinished], columns=["episode", "reason"])
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of these numbers should know, such as a condition that could not be made."""
+        shards, notes = self._manifest["shard"][1], collect_notes(self._manifest["episodes"])
+        return [f"this is one of {shards} shards: merge them", *notes] if shards > 1 else notes
+
+    def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the states, the tables and the report to a folder that `load_run` opens."""
+        folder = Folder(out)
+        with locked(folder.path):
+            if not overwrite:
+                folder.check(self.provenance, {entry["key"] for entry in self._manifest["episodes"]})
+            files = {entry["key"]: folder.part_file(self._manifest, entry) for entry, _ in self._each()}
+            elsewhere = [key for key, part in self._parts.items() if part.source != files[key]]
+            folder.start(self._manifest, overwrite and len(elsewhere) == len(files))
+            for key in elsewhere:
+                self._parts[key].save(files[key], self.provenance)
+            write_outputs(self, folder)
+
+    def _each(self) -> Iterator[tuple[dict[str, Any], Part]]:
+        return ((e, self._parts[e["key"]]) for e in self._manifest["episodes"] if e["key"] in self._parts)
+
+    def _require(self, *names: str) -> None:
+        for name in names:
+            if name != ORIGINAL and name not in self.conditions:
+                raise PlanlensError(f"this run has no {name!r}: choose among {ORIGINAL}, {', '.join(self.conditions)}")
+
+    def _distances(self, entry: dict[str, Any], pairs: list[Any], distances: np.ndarray) -> pd.DataFrame:
+        rows = [
+            {key: b[key] for key in ("step", "offset", "condition")}
+            | {"token_difference": b["tokens"] - a["tokens"]}
+            | _labels(entry)
+            for a, b in pairs
+        ]
+        return by_layer(pd.DataFrame(rows), self.layers, distances)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run's folder. No model is loaded."""
+    folder = Folder(path)
+    manifest = folder.manifest()
+    if manifest is None:
+        raise PlanlensError(f"{path} holds no run.json: give the folder that a replay wrote to")
+    parts = folder.finished(manifest)
+    if missing := len(manifest["episodes"]) - len(parts):
+        warn(f"{path} is unfinished, with {missing} episodes still to compute: run the same replay again")
+    return Run(manifest, parts)
+
+
+def write_outputs(run: Run, folder: Folder) -> None:
+    from planlens.analyses.replay.page import write_decay_report
+
+    write_csv(folder.path / "signal.csv", run.signal)
+    if len(run.signal):  # a shard may be left with no episode
+        write_csv(folder.path / "episodes.csv", run.episodes)
+        write_csv(folder.path / "decay.csv", decay(run))
+        if run.provenance["behaviour"]:
+            write_csv(folder.path / "behaviour.csv", run.behaviour)
+        write_decay_report(run, folder.path)
+
+
+def collect_notes(entries: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each note once, with the episodes that it is about."""
+    about: dict[str, list[str]] = {}
+    for entry in entries:
+        for note in entry["notes"]:
+            about.setdefault(note, []).append(entry["id"])
+    notes = [f"{note} ({name_some(ids)})" for note, ids in about.items()]
+    donors = Counter(entry["fields"]["swap_donor"] for entry in entries if "swap_donor" in entry["fields"])
+    for donor, count in donors.most_common(1):
+        if count >= max(5, donors.total() / 3):
+            notes.append(
+                f"{count} of {donors.total()} episodes swap in the plan of {donor}, which is nearest in length to them "
+                "all: swap's intervals leave out how much depends on that one plan"
+            )
+    return notes
+
+
+def name_some(ids: list[str]) -> str:
+    return (
+        f"episode {ids[0]}" if len(ids) == 1 else f"{len(ids)} episodes: {', '.join(ids[:3])}{', …' * (len(ids) > 3)}"
+    )
+
+
+def _labels(entry: dict[str, Any]) -> dict[str, Any]:
+    return {"episode": entry["id"], "task_id": entry["fields"]["task_id"]}
+
+
+def _stacked(tables: list[pd.DataFrame], columns: list[str]) -> pd.DataFrame:
+    return pd.concat(tables, ignore_index=True)[columns] if tables else pd.DataFrame(columns=columns)

@@ -1,0 +1,164 @@
+"""Steering sweeps. Each setting is a context policy that also edits, so the stress test plays and compares them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from planlens import stats
+from planlens.agents.context import Policy, PolicyContext
+from planlens.agents.policies import resolve_policies
+from planlens.agents.server import ModelServer
+from planlens.analyses.stress.experiment import Experiment, Out
+from planlens.edits import directions
+from planlens.edits.editor import Editor, Target
+from planlens.edits.kinds import Add, At, Heads
+from planlens.episodes.episode import Message
+from planlens.episodes.plans import PlanChoice
+from planlens.errors import PlanlensError, warn
+from planlens.hashing import derive_seed
+from planlens.models.base import Model
+from planlens.prompts.tree import Prompt, Tree
+from planlens.storage.activations import Activations
+
+UNSTEERED = "unsteered"
+FLUENT_TEXT = (
+    "The ferry left the harbour a little after six, while the town was still asleep. Most of the passengers went "
+    "below to find coffee, but an old man and his granddaughter stayed on deck to watch the lighthouse grow smaller. "
+    "To make bread you need only flour, water, salt and time. Mix them in the evening, leave the dough in a cool "
+    "place, and by morning it will have doubled in size."
+)
+_OPENING = 4  # tokens of the text that are neither steered nor scored: the first have outlying norms
+Setting = tuple[int, float, str]  # layer, strength, and "given" or "random"
+
+
+def steer(
+    agent: Any,
+    tasks: Any,
+    direction: Any,
+    *,
+    layers: Any = None,
+    strengths: Sequence[float] = (0.25, 0.5, 1.0, 2.0),
+    heads: Heads | None = None,
+    at: At = "onward",
+    probe: Any = None,
+    threshold: float | None = None,
+    policy: Any = "none",
+    budget: Any = 4,
+    text: str = FLUENT_TEXT,
+    runs: int = 1,
+    plan: PlanChoice = None,
+    guard_after: int | None = None,
+    seed: int = 0,
+    out: Out = None,
+    batch_size: int | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Add a direction at each layer and strength, and beside each a random direction of the same norm.
+
+    With environments for `tasks` the outcome is success, and with episodes the recorded actions' log-probability a
+    step. A row has its `change` from no steering, with a 95% interval and a Holm-corrected `p`; `p_random`, the same
+    test against the random direction; `steered`, the share of steps; and `damage`, the nats a token that `text` loses.
+
+    Args:
+        strengths: Multiples of the residual's norm at each steered token.
+        heads: Steer only through these heads. The norm is then the layer's median on `text`.
+        at: As for `Add`. With `"onward"`, every setting shares the work on the prompt.
+        probe: With `threshold`, steer only at steps where the probe's value is under it.
+        policy: The context policy under which to steer, at `budget`. The other arguments are those of `stress`.
+    """
+    experiment = Experiment(agent, tasks, None, runs, plan, guard_after, seed)
+    if not isinstance(experiment.server, ModelServer):
+        raise PlanlensError("steering needs the model's states, which an endpoint or an expert lacks: load the model")
+    model = experiment.server.model
+    base, *others = resolve_policies(policy, probe is not None).values()
+    if others or not np.size(strengths):
+        raise PlanlensError("give one policy, and at least one strength")
+    ids = model.template.encode_raw(text, start=True)
+    if len(ids) <= _OPENING:
+        raise PlanlensError("the text on which damage is measured is too short: give a few sentences")
+    model.check_ids(ids)
+    edits = functools.partial(_edits, _vectors(model, direction, layers, heads, ids, seed), heads is None)
+    site_layers = list(directions.vectors_of(model, direction, layers)[1])
+    settings = [
+        (x, float(s), kind)
+        for x in site_layers
+        for s in dict.fromkeys(np.atleast_1d(strengths))
+        for kind in ("given", "random")
+    ]
+    policies = {UNSTEERED: functools.partial(_steered, base, (), False)}
+    policies |= {_name(s): functools.partial(_steered, base, edits(s, at), probe is not None) for s in settings}
+    sweep = experiment.sweep(policies, [budget], probe, threshold)
+    whole_tasks = len(sweep.arms) * max(1, 32 // len(sweep.arms))  # a task's settings share its prompts
+    result = experiment.run(sweep, out, batch_size or whole_tasks, overwrite, progress)
+    if result._idle_edits:
+        raise PlanlensError(f"steering at {at!r} touches no token of any step: check where it acts")
+    for note in result.faults:
+        warn(note)
+
+    table = pd.DataFrame(settings, columns=["layer", "strength", "direction"])
+    names, tests = [_name(setting) for setting in settings], result.compare(UNSTEERED).set_index("policy")
+    if result.is_live:
+        table["success"] = result.summary.set_index("policy").loc[names, "success"].to_numpy()
+    table[["tasks", "change", "low", "high"]] = tests.loc[names, ["tasks", "difference", "low", "high"]].to_numpy(float)
+    table["p"] = stats.holm(tests.loc[names, "p"].to_numpy(float))
+    pairs = [result.paired(ours, random)["p"] for ours, random in zip(names[::2], names[1::2], strict=True)]
+    table.loc[::2, "p_random"] = stats.holm(np.array(pairs))
+    table["steered"] = result.steps["edited"].astype(float).groupby(result.steps["policy"]).mean()[names].to_numpy()
+    return table.astype({"tasks": int}).assign(damage=_damage(model, ids, [edits(s, "onward") for s in settings]))
+
+
+def _name(setting: Setting) -> str:
+    return "layer {}, strength {}, {}".format(*setting)
+
+
+def _steered(base: Policy, edits: Sequence[Add], gated: bool, history: list[Message], context: PolicyContext) -> Any:
+    kept = base(history, context)
+    if edits and (not gated or context.gate(kept)):
+        context.edit(edits)
+    return kept
+
+
+def _vectors(
+    model: Model, direction: Any, layers: Any, heads: Heads | None, ids: np.ndarray, seed: int
+) -> dict[tuple[int, str], dict[int, np.ndarray]]:
+    """For each layer, given and random, what a strength of 1 adds at each layer that it acts on."""
+    site, given = directions.vectors_of(model, direction, layers)
+    if site != "resid":
+        raise PlanlensError(f"this direction is from {site}: steer along one in the residual stream")
+    units = {(x, "given"): directions.unit(vector) for x, vector in given.items()}
+    for x in given:
+        units[x, "random"] = directions.unit(np.random.default_rng(derive_seed(seed, x)).normal(size=model.d_model))
+    if heads is None:
+        return {key: {key[0]: vector} for key, vector in units.items()}
+    tree = Tree([Prompt(ids, np.array([position])) for position in range(_OPENING, len(ids))])
+    (readout,) = model.run([tree], "resid", list(given))
+    space = directions.HeadSpace(model, heads)
+    norms = dict(zip(given, np.median(np.linalg.norm(readout.states, axis=-1), axis=0), strict=True))
+    return {key: space.share_of(vector * norms[key[0]]) for key, vector in units.items()}
+
+
+def _edits(
+    vectors: dict[tuple[int, str], dict[int, np.ndarray]], relative: bool, setting: Setting, at: At
+) -> list[Add]:
+    layer, strength, kind = setting
+    return [
+        Add(
+            vector if relative else Activations(vector[None], layers=[x], site="attn_out"),
+            x,
+            strength,
+            relative=relative,
+            at=at,
+        )
+        for x, vector in vectors[layer, kind].items()
+    ]
+
+
+def _damage(model: Model, ids: np.ndarray, settings: Sequence[Sequence[Add]]) -> np.ndarray:
+    plain = Prompt(ids, np.empty(0, int), len(ids) - _OPENING)
+    trees = [Tree([Editor(model, edits).marked(plain, Target(_OPENING))]) for edits in [(), *settings]]
+    means = np.array([readout.logprobs[0].mean() for readout in model.run(trees, "resid", [])])
+    return means[0] - means[1:]

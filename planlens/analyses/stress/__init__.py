@@ -1,0 +1,1 @@
+"""The stress test of context policies, live and offline."""

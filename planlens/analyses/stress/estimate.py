@@ -1,0 +1,94 @@
+"""The cost of a stress test, from a rehearsal in which no model is loaded or asked."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from planlens.agents.agent import Agent
+from planlens.agents.calls import Answer, Chat, Choose, Fault, Read, Server, Write, drive
+from planlens.agents.server import ModelServer
+from planlens.analyses.stress.experiment import Experiment
+from planlens.analyses.stress.sweep import Subject
+from planlens.episodes.plans import PlanChoice
+from planlens.errors import PlanlensError
+
+_REHEARSED = 4  # tasks or episodes, spread over the input
+
+
+def dry_run_stress(
+    agent: Any,
+    tasks: Any,
+    *,
+    policies: Any = None,
+    budgets: Any = 4,
+    probe: Any = None,
+    pilot: Any = None,
+    threshold: float | None = None,
+    runs: int = 1,
+    plan: PlanChoice = None,
+    guard_after: int | None = None,
+    batch_size: int = 16,
+) -> pd.DataFrame:
+    """Roughly what `stress` would cost, with a row for each arm.
+
+    A few tasks are played with random commands, the longest replies allowed and a gate that always fires,
+    and the counts are scaled up. `calls` are an endpoint's requests, and `requests` NDIF's. A companion is left out.
+    """
+    if isinstance(agent, Agent):
+        agent = replace(agent, companion=None)
+    experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, 0)
+    sweep, lines = experiment.sweep(policies, budgets, probe, threshold), []
+    arms = [(arm, experiment.pilots) for arm in sweep.pilot_arms if experiment.pilots]
+    arms += [(replace(arm, threshold=np.inf), experiment.subjects) for arm in sweep.arms]
+    for arm, some in arms:
+        sample: Sequence[Subject] = some[:: math.ceil(len(some) / _REHEARSED)]
+        stand_in = _Rehearsal(sweep.server, len(sweep.probe.weights) if sweep.probe else None)
+        records = list(drive((subject.play(stand_in, arm) for subject in sample), stand_in, len(sample)))
+        if crashes := [r["meta"]["error"] for r in records if r["meta"].get("outcome") == "environment_error"]:
+            raise PlanlensError(f"an environment crashed in the rehearsal ({crashes[0]}): mend it first")
+        line = {"policy": arm.name, "budget": str(arm.budget), "episodes": len(some)}
+        line |= {name: round(count * len(some) / len(sample)) for name, count in stand_in.counts.items()}
+        lines.append(
+            line | {"requests": math.ceil(stand_in.requests * len(some) / batch_size), "longest": stand_in.longest}
+        )
+    return pd.DataFrame(lines)
+
+
+class _Rehearsal(Server):
+    def __init__(self, real: Server, width: int | None) -> None:
+        self._real, self.has_states = real, real.has_states
+        self._width = width or (real.model.d_model if isinstance(real, ModelServer) else 0)
+        self.counts = {"calls": 0, "prompt_tokens": 0, "new_tokens": 0}
+        self.requests = self.longest = 0
+
+    def provenance(self) -> dict[str, Any]:
+        return {}
+
+    def style(self, episode: Any) -> Any:
+        return self._real.style(episode)
+
+    def count(self, chat: Chat) -> int:
+        try:
+            return self._real.count(chat)
+        except PlanlensError:  # an endpoint with no tokenizer
+            return sum(len(message.content) // 4 + 4 for message in chat.messages)
+
+    def answer(self, calls: Sequence[Any]) -> Sequence[Answer | Fault]:
+        self.requests += 1
+        return [self._made_up(call) for call in calls]
+
+    def _made_up(self, call: Any) -> Answer:
+        tokens, new = self.count(call.chat), call.decoding.max_new_tokens if isinstance(call, Write) else 0
+        self.counts = {
+            name: old + more for (name, old), more in zip(self.counts.items(), (1, tokens, new), strict=True)
+        }
+        self.longest = max(self.longest, tokens + new)
+        if isinstance(call, Write):
+            return Answer(tokens, new, "the " * max(1, new - len(call.example) // 3) + call.example)
+        if isinstance(call, Choose):
+            return Answer(tokens, text=call.choices[call.seed % len(call.choices)])
+        return Answer(tokens, state=np.ones(self._width) if isinstance(call, Read) else None, logprob=0.0)

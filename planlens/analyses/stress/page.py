@@ -1,0 +1,111 @@
+"""The stress test's plots, tables and page."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from planlens.files import write_csv
+from planlens.report.page import Report
+from planlens.report.plots import COLOURS, MARKERS, as_label, draw_band, new_axes, panels
+from planlens.storage.activations import column
+
+if TYPE_CHECKING:
+    from planlens.analyses.stress.results import Stress
+
+_LABELS = {"success": "Success", "delta_logprob": "Change in log-probability (nats a step)"}
+_ARM = ["policy", "budget"]
+
+
+def plot_stress(summary: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Draw a stress test's `summary`: the outcome against tokens, with a line through each policy's budgets."""
+    ax, value = new_axes(ax), "success" if "success" in summary else "delta_logprob"
+    for style, (policy, rows) in enumerate(summary.groupby(column(summary, "policy"), sort=False)):
+        rows, colour = rows.sort_values("tokens"), COLOURS[style % len(COLOURS)]
+        look = {"color": colour, "marker": MARKERS[style % len(MARKERS)], "markersize": 5, "linewidth": 1.3}
+        ax.plot(rows["tokens"], rows[value], label=as_label(policy), **look)  # type: ignore[arg-type]
+        ax.vlines(rows["tokens"], rows["low"], rows["high"], color=colour, alpha=0.45)
+    ax.set(xlabel="Tokens in an episode, prompts and replies", ylabel=_LABELS[value])
+    ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    return ax
+
+
+def write_stress_report(result: "Stress", out: Path) -> None:
+    names = list(dict.fromkeys(result.summary["policy"]))
+    baselines = [name for name in ("naive", "none") if name in names] or names[:1]
+    comparisons = pd.concat([result.compare(name) for name in baselines])
+    tables = {
+        "outcomes": result.outcomes,
+        "steps": result.steps,
+        "policies": result.summary,
+        "comparisons": comparisons,
+    }
+    for name, table in tables.items():
+        write_csv(out / f"{name}.csv", table)
+
+    report = Report("Context stress test" if result.is_live else "Context stress test, offline")
+    _add_blocks(report, result, comparisons)
+    report.save(out)
+
+
+def _add_blocks(report: Report, result: "Stress", comparisons: pd.DataFrame) -> None:
+    summary, provenance = result.summary, result.provenance
+    report.text(
+        f"{provenance['model']} played {summary['tasks'].max()} tasks under each policy, with the same seeds."
+        if result.is_live
+        else f"{provenance['model']} scored the recorded actions of {summary['episodes'].max()} episodes after the "
+        "context that each policy leaves. The history is the recorded one, so errors do not compound."
+    )
+    report.note(*(f"{note}." for note in result.notes))
+    if summary["tokens"].notna().any():
+        caption = (
+            "Bars are 95% intervals over tasks. Tokens count every prompt whole, the gate's and the summary's too."
+        )
+        report.figure("stress", plot_stress(summary, panels(1, 7)[0]), caption)
+    split = list(summary).index("reinjections") + 1
+    report.table(summary.iloc[:, :split], "Means over tasks; tokens and re-injections are per episode.")
+    for against, rows in comparisons.groupby("against", sort=False):
+        report.heading(f"Each policy minus {against}")
+        caption = "A two-sided sign-flip test on task means. p_holm is corrected for the rows of this table."
+        report.table(rows.drop(columns="against"), caption)
+    report.heading("How episodes ended" if result.is_live else "Steps scored")
+    counts = summary.iloc[:, split:]
+    never = ", ".join(name for name in counts if not counts[name].any())
+    report.table(summary[_ARM].join(counts.loc[:, counts.any()]), f"Never seen: {never}." * bool(never))
+    if "step_accuracy" in summary or not result.is_live:
+        report.heading("By step")
+        report.figure("steps", _plot_steps(result), "The first budget. Bands are one standard error over episodes.")
+    if len(result.gate):
+        report.heading("The gate")
+        lines = result.gate.set_index(_ARM).T
+        lines.columns = [", ".join(arm) for arm in lines.columns]
+        caption = "Over the steps after the plan. Accuracy and AUROC are for telling an evicted plan from one in view."
+        report.table(lines.reset_index(names="measure"), caption)
+    settings = provenance["settings"] | {key: provenance.get(key) for key in ("backend", "precision", "revision")}
+    settings |= {"left out": "; ".join(provenance["left_out"])} if provenance.get("left_out") else {}
+    report.table(
+        pd.DataFrame({"setting": list(settings), "value": list(map(str, settings.values()))}), "Settings", folded=True
+    )
+
+
+def _plot_steps(result: "Stress") -> Axes:
+    ax, steps = new_axes(panels(1, 7)[0]), result.steps
+    value = steps["correct"].eq(True).astype(float) if result.is_live else steps["delta_logprob"]
+    for style, (policy, budget) in enumerate(result.summary.drop_duplicates("policy")[_ARM].to_numpy()):
+        mine = (steps["policy"] == policy) & (steps["budget"] == budget)
+        curve = value[mine].groupby(steps["step"]).agg(["mean", "sem", "count"])
+        curve = curve[curve["count"] >= np.minimum(5, curve["count"].max())]
+        draw_band(
+            ax,
+            curve.index,
+            curve.assign(low=curve["mean"] - curve["sem"], high=curve["mean"] + curve["sem"]),
+            policy,
+            style,
+        )
+    ax.set(xlabel="Step", ylabel="Steps right" if result.is_live else _LABELS["delta_logprob"])
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    return ax

@@ -1,0 +1,237 @@
+"""The tables of a stress test."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import roc_auc_score
+
+from planlens import stats
+from planlens.agents.context import UNLIMITED
+from planlens.agents.loop import ERRORS, OUTCOMES
+from planlens.analyses.stress.journal import EPISODES, SCORES, Record, read_manifest, read_records
+from planlens.episodes.episode import Episode
+from planlens.episodes.io import read_episodes
+from planlens.errors import PlanlensError
+
+ARM = ["policy", "budget"]
+_FLAGS = ("has_plan", "plan_outside_budget", "plan_shown", "reinjected", "asked_to_edit", "edited")
+
+
+class Stress:
+    """What `stress` gives. Its outcome, `value`, is `success`, or offline `delta_logprob`, the change from `none`."""
+
+    def __init__(self, records: Sequence[Record], provenance: Record) -> None:
+        self._records, self.provenance = records, provenance
+        self.is_live = provenance["settings"]["test"] == "live"
+        self.value = "success" if self.is_live else "delta_logprob"
+        # The unit of every test, and what is paired within it.
+        self._task, self._repeat = ("environment", "run") if self.is_live else ("task_id", "episode")
+        self._seed = provenance["settings"]["seed"]
+
+    def __repr__(self) -> str:
+        shown = self.summary[[*ARM, "tasks", self.value, "low", "high", "tokens"]]
+        return f"Stress({self.provenance['model']})\n{shown.to_string(index=False, float_format='{:.3g}'.format)}"
+
+    @functools.cached_property
+    def episodes(self) -> list[Episode]:
+        """The live episodes, each with its whole history, whatever its policy showed the agent."""
+        return read_episodes(self._records) if self.is_live else []
+
+    @functools.cached_property
+    def steps(self) -> pd.DataFrame:
+        """A row for each step of each episode."""
+        keys = [self._task, self._repeat, *ARM]
+        lines = [line | {k: r["meta"][k] for k in keys} for r in self._records for line in r["meta"]["log"]]
+        usual = [*keys, "step", *(["action", "readable", "valid"] if self.is_live else ["offset", "logprob"]), *_FLAGS]
+        usual += ["prompt_tokens", "new_tokens", "extra_tokens"]
+        table = pd.DataFrame(lines, columns=list(dict.fromkeys([*usual, *(key for line in lines for key in line)])))
+        table = table.astype({name: float for name in ("logprob", "prompt_tokens", "new_tokens") if name in table})
+        table[list(_FLAGS)] = table[list(_FLAGS)].eq(True)
+        if not self.is_live:  # only the steps that every arm could score are compared
+            by_step = [table["episode"], table["step"]]
+            full = table["logprob"].where(table["policy"] == "none").groupby(by_step).transform("first")
+            unscored = table["logprob"].isna().groupby(by_step).transform("any")
+            table["delta_logprob"] = (table["logprob"] - full).mask(unscored)
+        return table
+
+    @functools.cached_property
+    def outcomes(self) -> pd.DataFrame:
+        """A row for each episode. `success` is NaN after an error of the environment or the model."""
+        keys = [self._task, self._repeat, *ARM]
+        table = pd.DataFrame([{k: v for k, v in r["meta"].items() if k not in ("log", "key")} for r in self._records])
+        steps = self.steps if self.is_live else self.steps.dropna(subset="delta_logprob")
+        used = steps[["prompt_tokens", "new_tokens", "extra_tokens"]].astype(float).sum(axis=1, skipna=False)
+        groups = steps.assign(tokens=used).groupby(keys)
+        sums = {"steps": groups.size(), "reinjections": groups["reinjected"].sum()}
+        sums["tokens"] = groups["tokens"].agg(lambda values: values.to_numpy().sum())
+        table = table.drop(columns=list(sums), errors="ignore").join(pd.DataFrame(sums), on=keys)
+        table.loc[table["steps"].isna(), list(sums)] = 0
+        if self.is_live:
+            table["tokens"] += table.pop("guard_tokens").astype(float)
+            table["success"] = table["success"].astype(float).mask(table["outcome"].isin(ERRORS))
+        else:
+            table = table.join(groups["delta_logprob"].mean(), on=keys)
+        first = [*keys, self.value, *sums]
+        return table[first + [name for name in table if name not in first]].astype({"steps": int, "reinjections": int})
+
+    @functools.cached_property
+    def summary(self) -> pd.DataFrame:
+        """For each policy and budget: the mean over tasks with its 95% interval, costs, and how episodes ended."""
+        lines, estimate = [], stats.rate_of_tasks if self.is_live else stats.mean_of_tasks
+        for policy, budget in self.provenance["arms"]:
+            played, steps = (_arm(table, policy, budget) for table in (self.outcomes, self.steps))
+            usable = played.dropna(subset=self.value)
+            means = usable.groupby(self._task)[self.value].mean().to_numpy(float)
+            line = {"policy": policy, "budget": budget, "tasks": len(means), "episodes": len(played)}
+            line |= zip((self.value, "low", "high"), estimate(means, self._seed), strict=True)
+            if "correct" in steps:
+                line["step_accuracy"] = _right(steps).mean()
+            line |= usable[["tokens", "reinjections"]].mean().to_dict()
+            if self.is_live:
+                line |= {name: int((played["outcome"] == name).sum()) for name in OUTCOMES[1:]}
+                line |= {
+                    "unreadable_steps": steps["readable"].eq(False).sum(),
+                    "invalid_steps": steps["valid"].eq(False).sum(),
+                }
+            else:
+                line |= {"steps": usable["steps"].sum(), "context_full": steps["context_full"].sum()}
+            lines.append(line)
+        return pd.DataFrame(lines)
+
+    def compare(self, against: str = "naive") -> pd.DataFrame:
+        """Each policy minus `against` at the same budget, paired by task.
+
+        `p` is from a two-sided sign-flip test on task means, and `p_holm` is corrected for all the rows.
+        `p_mcnemar` is given where each task has one run.
+        """
+        arms, unlimited, lines = self.provenance["arms"], str(UNLIMITED), []
+        if against not in (names := list(dict.fromkeys(policy for policy, _ in arms))):
+            raise PlanlensError(f"the policy {against!r} was not run: choose among {', '.join(names)}")
+        for _, base in [arm for arm in arms if arm[0] == against]:
+            for policy, budget in arms:
+                if policy != against and (budget == base or unlimited in (budget, base)):
+                    labels = {"policy": policy, "against": against, "budget": base if budget == unlimited else budget}
+                    lines.append(labels | self._test(self._values(policy, budget) - self._values(against, base)))
+        columns = ["policy", "against", "budget", "tasks", "difference", "low", "high", "p", "p_holm", "p_mcnemar"]
+        table = pd.DataFrame(lines, columns=columns)
+        table["p_holm"] = stats.holm(table["p"].to_numpy(float))
+        return table if self.is_live else table.drop(columns="p_mcnemar")
+
+    @functools.cached_property
+    def gate(self) -> pd.DataFrame:
+        """For each gated arm, how often the gate fired, and how well that tells an evicted plan from one in view."""
+        read = self.steps.dropna(subset="gate_value") if "gate_value" in self.steps else self.steps[:0]
+        lines = []
+        for (policy, budget), rows in read.groupby(ARM, sort=False):
+            fired, evicted = rows["gate_fired"].astype(bool), rows["plan_outside_budget"]
+            line = {
+                "policy": policy,
+                "budget": budget,
+                "threshold": _arm(self.outcomes, policy, budget)["threshold"].max(),
+            }
+            line |= {"steps": len(rows), "evicted_steps": int(evicted.sum()), "firing_rate": fired.mean()}
+            line |= {"rate_when_evicted": fired[evicted].mean(), "rate_when_in_view": fired[~evicted].mean()}
+            line["accuracy"] = (fired == evicted).mean()
+            line["auroc"] = roc_auc_score(evicted, -rows["gate_value"]) if evicted.nunique() == 2 else np.nan
+            if "correct" in rows:
+                right = _right(rows)
+                line |= {
+                    "right_when_fired": right[evicted & fired].mean(),
+                    "right_when_quiet": right[evicted & ~fired].mean(),
+                }
+            lines.append(line)
+        return pd.DataFrame(lines)
+
+    @property
+    def faults(self) -> list[str]:
+        """What went wrong that is neither the agent's success nor its failure."""
+        if not self.is_live:
+            count = self.steps[self.steps["delta_logprob"].isna()].groupby(["episode", "step"]).ngroups
+            fault = f"{count} steps are left out of every arm: they are empty, or too long for the window"
+            return [fault] if count else []
+        found = []
+        for outcome, rows in self.outcomes[self.outcomes["outcome"].isin([*ERRORS, "context_full"])].groupby("outcome"):
+            fate = (
+                "are left out of the rates, and played again on resuming"
+                if outcome in ERRORS
+                else "count as not solved"
+            )
+            found.append(f"{len(rows)} episodes ended in {outcome} and {fate}. The first: {rows['error'].iloc[0]}")
+        if unreadable := int((self.outcomes["outcome"] == "unreadable").sum()):
+            found.append(f"{unreadable} episodes ended in replies with no readable action, and count as not solved")
+        return found
+
+    @property
+    def _idle_edits(self) -> list[str]:
+        """The policies that asked for edits which then changed nothing."""
+        ever = self.steps.groupby("policy")[["asked_to_edit", "edited"]].any()
+        return list(ever.index[ever["asked_to_edit"] & ~ever["edited"]])
+
+    @property
+    def notes(self) -> list[str]:
+        """What to know before trusting the tables."""
+        notes = self.faults + [
+            f"the edits of {name!r} never touched a token: check where they act" for name in self._idle_edits
+        ]
+        notes += [
+            f"the gate of {line.policy} fired on {line.firing_rate:.0%} of steps at {line.budget}, so it hardly chooses"
+            for line in self.gate.itertuples()
+            if not 0.05 <= line.firing_rate <= 0.95
+        ]
+        for budget, rows in self.steps[self.steps["budget"] != str(UNLIMITED)].groupby("budget", sort=False):
+            if not rows["plan_outside_budget"].any():
+                why = "stayed within the budget" if rows["has_plan"].any() else "was never written"
+                notes.append(f"at {budget} the plan {why}, so the policies that act on it had nothing to do")
+        if self.is_live and self.outcomes["success"].eq(1).sum() == 0:
+            notes.append("no episode succeeded, so success cannot tell the policies apart: try the offline test")
+        return notes
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write the tables and `report.html` to a folder."""
+        from planlens.analyses.stress.page import write_stress_report
+
+        write_stress_report(self, Path(out).expanduser())
+
+    def paired(self, policy: str, against: str) -> dict[str, Any]:
+        """One uncorrected row of `compare`, with each policy at its first budget."""
+        budgets = dict(reversed(self.provenance["arms"]))
+        if unknown := {policy, against} - {*budgets}:
+            raise PlanlensError(f"the policy {min(unknown)!r} was not run: choose among {', '.join(budgets)}")
+        return self._test(self._values(policy, budgets[policy]) - self._values(against, budgets[against]))
+
+    def _values(self, policy: str, budget: str) -> pd.Series:
+        return _arm(self.outcomes, policy, budget).set_index([self._task, self._repeat])[self.value]
+
+    def _test(self, differences: pd.Series) -> dict[str, Any]:
+        paired = differences.dropna()
+        means = paired.groupby(level=0).mean().to_numpy(float)
+        line = dict(zip(("difference", "low", "high"), stats.mean_of_tasks(means, self._seed), strict=True))
+        if self.is_live and len(means) == len(paired) > 0:
+            gained, lost = int((means > 0).sum()), int((means < 0).sum())
+            line |= {"p_mcnemar": stats.mcnemar(gained, lost)}
+            line["low"], line["high"] = stats.paired_shares(gained, lost, len(means))
+        return line | {"tasks": len(means), "p": stats.sign_flip(means, self._seed)}
+
+
+def _right(steps: pd.DataFrame) -> pd.Series:
+    """An unreadable step is wrong, and one that the environment did not mark is left out."""
+    return steps["correct"].mask(~steps["readable"].astype(bool), False).astype(float)
+
+
+def _arm(table: pd.DataFrame, policy: str, budget: str) -> pd.DataFrame:
+    return table[(table["policy"] == policy) & (table["budget"] == budget)]
+
+
+def load_stress(path: str | os.PathLike[str]) -> Stress:
+    """Open the folder that `stress`, `steer` or `record` wrote. It needs no model."""
+    folder = Path(path).expanduser()
+    manifest = read_manifest(folder)
+    if not manifest["complete"]:
+        raise PlanlensError(f"the run in {folder} was stopped before its end: run the same command again to finish it")
+    provenance = manifest["provenance"]
+    return Stress(read_records(folder / (EPISODES if provenance["settings"]["test"] == "live" else SCORES)), provenance)

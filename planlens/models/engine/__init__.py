@@ -1,0 +1,1 @@
+"""From trees to jobs and from prompts to batches, for any back end."""

@@ -1,0 +1,1 @@
+"""The back ends that hold the weights in this process."""

@@ -1,0 +1,114 @@
+"""Getting the most from a CPU, for the length of one call."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from planlens.models.local import attention
+
+_SCORES = 300_000  # attention scores that fit a core's cache
+_STACKED_ROWS = 384  # in a block for the fused kernel
+_FEWEST_ROWS = 64  # under which cutting a mask costs more than it saves
+_SHARED_KEYS = "TRANSFORMERS_SDPA_FORCE_GQA"  # without it, transformers copies the keys for each head under a mask
+
+
+@contextlib.contextmanager
+def tuned_cpu(tree: bool = False) -> Iterator[None]:
+    """Use no more threads than we have cores, the faster matrix library, and for a `tree` attention by branches."""
+    with contextlib.ExitStack() as undo:
+        threads = torch.get_num_threads()
+        if "OMP_NUM_THREADS" not in os.environ and (cores := usable_cores()) < threads:
+            torch.set_num_threads(cores)
+            undo.callback(torch.set_num_threads, threads)
+        if tree and _SHARED_KEYS not in os.environ:
+            os.environ[_SHARED_KEYS] = "1"
+            undo.callback(os.environ.pop, _SHARED_KEYS, None)
+        if tree or _prefers_onednn():
+            undo.enter_context(_Tuned(_prefers_onednn()))
+        yield
+
+
+def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """PyTorch counts the host's cores, which in a container or a Slurm job may be far more than ours."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = quota_file.read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+@functools.cache
+def _prefers_onednn() -> bool:
+    """MKL leaves AVX-512 unused on AMD processors, and oneDNN does not.
+
+    Chosen by processor and not by timing, so that the same machine always rounds the same way.
+    """
+    try:
+        amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return amd and wide and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+class _Tuned(TorchFunctionMode):
+    """Takes masked attention branch by branch. With `onednn`, it and linear layers go through that library."""
+
+    def __init__(self, onednn: bool) -> None:
+        super().__init__()
+        self._onednn = onednn
+        # The layers of a pass share a mask, or with sliding windows two. Each is kept, so that its id stays its own.
+        self._cut: dict[tuple[int, int], tuple[torch.Tensor, list[attention.Branch]]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._onednn and func is torch.nn.functional.linear and len(args) == 3 and not kwargs:
+            x, weight, bias = args
+            plain = type(weight) is torch.nn.Parameter and x.dtype == weight.dtype == torch.float32
+            if plain and x.is_cpu and weight.is_cpu and x.numel():
+                return _product(x.contiguous(), weight, bias)
+        if func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3 and _suits(*args, **kwargs):
+            return self._attention(kwargs["attn_mask"], kwargs.get("scale"), *(x[0] for x in args))[None]
+        return func(*args, **kwargs)
+
+    def _attention(self, mask: Any, scale: float | None, query: Any, key: Any, value: Any) -> Any:
+        kernel: attention.Kernel
+        if self._onednn and query.dtype == torch.float32 and _SCORES // key.shape[1] >= _FEWEST_ROWS:
+            kernel, rows, repeats = _onednn_attention, _SCORES // key.shape[1], 1
+        else:
+            repeats = len(query) // len(key)
+            kernel, rows = attention.fused, max(1, _STACKED_ROWS // repeats)
+        if (name := (id(mask), repeats)) not in self._cut:
+            self._cut = dict(list(self._cut.items())[-1:])
+            self._cut[name] = mask, attention.branches_of(mask[0, 0], rows, repeats)
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        return attention.attend(self._cut[name][1], query, key, value, scale, kernel)
+
+
+def _onednn_attention(query: Any, key: Any, value: Any, bias: Any, scale: float) -> torch.Tensor:
+    outputs, group = [], len(query) // len(key)
+    for head, rows in enumerate(query * scale):
+        scores = _product(rows.contiguous(), key[head // group].contiguous()).add_(bias)
+        outputs.append(_product(scores.softmax(-1), value[head // group].contiguous().T))
+    return torch.stack(outputs)
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _suits(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> bool:
+    """One sequence of some length, under one additive mask."""
+    if attn_mask is None or query.dim() != 4 or any(options.get(name) for name in {*options} - {"scale", "enable_gqa"}):
+        return False
+    plain = query.is_cpu and query.dtype == attn_mask.dtype and key.shape[:3] == value.shape[:3]
+    sized = len(query) == len(key) == 1 and query.shape[2] >= _FEWEST_ROWS and query.shape[1] % key.shape[1] == 0
+    return plain and sized and attn_mask.shape == (1, 1, query.shape[2], key.shape[2])

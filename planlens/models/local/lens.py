@@ -1,0 +1,275 @@
+"""The TransformerLens back end.
+
+TransformerLens rewrites the modules that it wraps and forces eager attention, which is much
+slower. So the bridge is built on a twin that shares the weights, and the user's model stays as it was.
+Passes go through the untouched model unless they need the bridge: for a hook name, for the user's
+own hooks or weight changes on it, or because a bridge is all that we were given.
+"""
+
+import contextlib
+import copy
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+from planlens.errors import PlanlensError
+from planlens.layers import EMBED, FINAL_NORM, Layer
+from planlens.models import selfcheck
+from planlens.models.engine.decoding import Batch, Decoded, decoded
+from planlens.models.engine.jobs import FINAL, SITES, Job, Tap
+from planlens.models.engine.shipped import editing, finishing
+from planlens.models.local.hooks import See, attach_to, only_at
+from planlens.models.local.model import Forward, LocalModel, fingerprint, has_user_hooks
+
+_HOOK_NAMES = {
+    "resid": "blocks.{layer}.hook_out",
+    "attn_out": "blocks.{layer}.hook_attn_out",
+    "mlp_out": "blocks.{layer}.hook_mlp_out",
+    "heads": "blocks.{layer}.attn.hook_z",
+    EMBED: "blocks.0.hook_in",
+    FINAL_NORM: "ln_final.hook_out",
+}
+_TRY_NNSIGHT = 'load it with backend="nnsight" (--backend nnsight)'
+
+
+class _AllRead(Exception):
+    """Ends a pass once the last tap has been read."""
+
+
+class LensModel(LocalModel):
+    backend = "transformer_lens"
+    _bridge: Any = None
+
+    @property
+    def wrapped(self) -> Any:
+        self.ready()
+        self._lent = True
+        return self._bridge
+
+    def layers(self, site: str, layers: Any) -> list[Layer]:
+        if site in SITES or "hook_" not in site:
+            return super().layers(site, layers)
+        if "{layer}" in site:
+            resolved = super().layers("attn_out", layers)
+        elif layers is None:
+            block = re.match(r"blocks\.(\d+)\.", site)
+            resolved = [int(block[1]) if block else site]
+        else:
+            raise PlanlensError(f"{site} is one place: leave out layers, or write {{layer}} for its number")
+        self.ready()
+        for layer in resolved:
+            if _hook_name((site, layer)) not in self._bridge.hook_dict:
+                raise PlanlensError(
+                    f"{self.name} has no hook {_hook_name((site, layer))!r}: see model.wrapped.hook_dict"
+                )
+        return resolved
+
+    def _open(self) -> None:
+        loaded = self._load()
+        self._lent = isinstance(loaded, TransformerBridge)  # whether the user has had the bridge in their hands
+        hf = loaded.original_model if self._lent else loaded
+        self._load = lambda: hf
+        super()._open()
+        self._bridge = loaded if self._lent else _bridge_on_twin(hf, self.tokenizer, self.name)
+        self._axes: dict[str, list[int]] = {}
+        self._own_weights = self._bridge_weights()
+
+    def _bridge_weights(self) -> str:
+        """A fingerprint of the weights that the bridge does not share with the untouched model."""
+        shared = {id(weight) for weight in self._hf.parameters()}
+        own = [w for w in self._bridge.original_model.parameters() if id(w) not in shared and not w.is_meta]
+        return fingerprint(own)
+
+    def _modules(self) -> list[torch.nn.Module]:
+        return [*self._hf.modules(), *(self._bridge.modules() if self._lent else ())]
+
+    def _active(self) -> Any:
+        changed = self._lent and (has_user_hooks(self._bridge.modules()) or self._bridge_weights() != self._own_weights)
+        return self._bridge.original_model if changed else self._hf
+
+    def _through_bridge(self, taps: list[Tap]) -> bool:
+        sites = {site for site, _ in taps} - {"resid"}
+        needed = self._is_ready and any(not (self._decomposes and self._anatomy.inner.get(s)) for s in sites)
+        bridged = needed or self._active() is self._bridge.original_model
+        if bridged and self._hf is not self._bridge.original_model and has_user_hooks(self._hf.modules()):
+            raise PlanlensError(
+                "this needs TransformerLens, which does not see the hooks on the Hugging Face model: "
+                "put them on model.wrapped"
+            )
+        return bridged
+
+    def _chunk_tokens(self, taps: list[Tap]) -> int:
+        eager = self._through_bridge(taps) or self._hf.config._attn_implementation == "eager"
+        return self._chunk or super()._chunk_tokens(taps) // (4 if eager else 1)
+
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
+        results = super()._check_runs(plain, tuned)
+        if self._hf is not self._bridge.original_model and not has_user_hooks(self._hf.modules()):
+            kept = [i for i, (site, _) in enumerate(tuned["taps"]) if site == "resid"]
+            job = tuned | {key: [tuned["taps"][i] for i in kept] for key in ("taps", "stops")}
+            try:
+                seen = self._execute(job, self._bridge_forward(job))[0]
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise PlanlensError(f"TransformerLens cannot run {self.name} ({error}): {_TRY_NNSIGHT}") from error
+            if not selfcheck.agree(seen, {"states": [results[1]["states"][i] for i in kept]}, self._dtype):
+                raise PlanlensError(f"TransformerLens and Hugging Face disagree on {self.name}: {_TRY_NNSIGHT}")
+        return results
+
+    def _forward(self, job: Job) -> Forward:
+        if self._through_bridge(job["stops"]):
+            return self._bridge_forward(job)
+        forward = _hooked(self._hf, job, self._attach, lambda tap, step, value: value[0, step["picks"]])
+        last = job["stops"][-1][1]
+        if not (self.takes_masks() and self._anatomy.mlp) or last == EMBED:
+            return forward
+        mlp = f"{self._anatomy.blocks}.{self.n_layers - 1 if last == FINAL_NORM else last}.{self._anatomy.mlp}"
+
+        def trimmed(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
+            """No attention follows the last MLP of a pass, so only the rows that are read need it."""
+            rows = torch.cat([step["picks"], step["score_picks"], torch.tensor([0])]).unique()  # never none
+            with only_at(self._hf, mlp, rows):
+                return forward(step, inputs)
+
+        return trimmed
+
+    def _attach(self, tap: Tap, see: See) -> Callable[[], None]:
+        return attach_to(self._hf, *self._anatomy.locate(tap), see)
+
+    def _bridge_forward(self, job: Job) -> Forward:
+        axes = {tap: self._position_axes(_hook_name(tap)) for tap in job["taps"] if tap[0] not in SITES}
+
+        def pick(tap: Tap, step: dict[str, Any], value: Any) -> Any:
+            query, *key = axes.get(tap, [1])
+            rows = value.movedim(query, 1)[0, step["picks"]]
+            if key:
+                return _by_position(job, step, rows, 0.0 if "pattern" in tap[0] else -torch.inf)
+            return rows.flatten(1) if tap[0] == "heads" else rows
+
+        return _hooked(self._bridge.original_model, job, self._attach_to_bridge, pick)
+
+    def _attach_to_bridge(self, tap: Tap, see: See) -> Callable[[], None]:
+        name = _hook_name(tap)
+        if name not in self._bridge.hook_dict:
+            raise PlanlensError(f"{self.name} has no hook {name!r}: {_TRY_NNSIGHT}, or read another site")
+        point = self._bridge.hook_dict[name]
+        handle = point.add_hook(lambda value, hook: see(value))
+
+        def detach() -> None:
+            handle.hook.remove()
+            point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
+
+        return detach
+
+    def _position_axes(self, name: str) -> list[int]:
+        """The axes of a hook's value that grow with the input, found by running two lengths."""
+        if name not in self._axes:
+            shapes: list[Any] = []
+            detach = self._attach_to_bridge((name, name), lambda value: shapes.append(value.shape))
+            try:
+                with self._running():
+                    for length in (2, 3):
+                        ids = torch.ones(1, length, dtype=torch.long, device=self._device)
+                        self._bridge.original_model(input_ids=ids)
+            finally:
+                detach()
+            if len(shapes) != 2:
+                raise PlanlensError(
+                    f"the hook {name!r} does not fire once in a pass: switch it on through model.wrapped "
+                    "(set_use_attn_result and the like), or read another"
+                )
+            axes = [i for i, sizes in enumerate(zip(*shapes, strict=True)) if sizes == (2, 3)]
+            if shapes[0][0] != 1 or not axes or axes[1:] not in ([], [len(shapes[0]) - 1]):
+                raise PlanlensError(f"the hook {name!r} has no row for each token: read another")
+            self._axes[name] = axes
+        return self._axes[name]
+
+    def _decode(self, batch: Batch, options: dict[str, Any]) -> list[Decoded]:
+        bridged, setup = self._through_bridge(batch["stops"]), self._setup
+        model, attach = (self._bridge.original_model, self._attach_to_bridge) if bridged else (self._hf, self._attach)
+        states, written = [], 0
+
+        def see(stop: Tap, value: Any) -> Any:
+            new = editing.edited(value, editing.decoding_edits(batch, stop, written, value.shape[1]))
+            if stop == batch["tap"]:
+                states.append((value if new is None else new)[:, -1].flatten(1).clone())
+            return new
+
+        def sample(raw: Any) -> Any:
+            nonlocal written
+            written += 1
+            return finishing.force_sample(raw, setup, batch["temperature"], batch["draws"][:, written - 1])
+
+        with contextlib.ExitStack() as hooks:
+            for stop in batch["stops"]:
+                hooks.callback(attach(stop, functools.partial(see, stop)))
+            hooks.callback(attach_to(model, self._anatomy.unembed, "output", sample))
+            ids, mask = batch["ids"].to(self._device), batch["mask"].to(self._device)
+            return decoded(batch, model.generate(input_ids=ids, attention_mask=mask, **options), states)
+
+
+def _hooked(model: Any, job: Job, attach: Callable[..., Any], pick: Callable[..., Any]) -> Forward:
+    """A forward for the kernel that edits and reads with hooks, and ends as soon as it has read all it needs."""
+    needed = {*job["taps"]} | {*job["stops"]} & {FINAL}
+
+    def forward(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
+        read: dict[Tap, Any] = {}
+        finals = []
+
+        def see(stop: Tap, value: Any) -> Any:
+            seen, new = editing.at_stop(step, stop, value)
+            if stop == FINAL:
+                finals.append(seen[0, step["score_picks"]])
+            if stop in needed:
+                read[stop] = pick(stop, step, seen)
+            if len(read) == len(needed):
+                raise _AllRead
+            return new
+
+        with contextlib.ExitStack() as hooks, contextlib.suppress(_AllRead):
+            for stop in job["stops"]:
+                hooks.callback(attach(stop, functools.partial(see, stop)))
+            model(**inputs)
+            raise PlanlensError(f"a pass of this model never reached all of {job['stops']}: {_TRY_NNSIGHT}")
+        return [read[tap] for tap in job["taps"]], next(iter(finals), None), inputs.get("past_key_values")
+
+    return forward
+
+
+def _by_position(job: Job, step: dict[str, Any], rows: torch.Tensor, fill: float) -> torch.Tensor:
+    """Rows of attention, with the pass's keys put back at their positions in each row's own prompt."""
+    keys, rows = step["keys"], rows.float().cpu()
+    placed = torch.full((*rows.shape[:-1], int(job["positions"].max()) + 1), fill)
+    for row, node in enumerate(step["nodes"][step["picks"]]):
+        visible = (keys <= node) & (job["ends"][keys] > node)
+        placed[row, ..., : int(visible.sum())] = rows[row][..., visible]
+    return placed
+
+
+def _hook_name(tap: Tap) -> str:
+    site, layer = tap
+    name = _HOOK_NAMES[str(layer)] if layer in (EMBED, FINAL_NORM) else _HOOK_NAMES.get(site, site)
+    return name.replace("{layer}", str(layer))
+
+
+def _bridge_on_twin(model: Any, tokenizer: Any, name: str) -> Any:
+    shared: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    for module in model.modules():
+        for hooks in (module._forward_hooks, module._forward_pre_hooks):
+            shared[id(hooks)] = type(hooks)()  # the user's hooks stay on the user's model
+        placement = getattr(module, "_hf_hook", None)
+        for hook in getattr(placement, "hooks", [placement]):
+            if (offloaded := getattr(hook, "weights_map", None)) is not None:
+                shared[id(offloaded)] = offloaded
+    try:
+        twin = copy.deepcopy(model, shared)
+        bridge = build_bridge_from_module(
+            twin, type(model).__name__, hf_config=twin.config, tokenizer=copy.deepcopy(tokenizer), model_name=name
+        )
+    except Exception as error:
+        raise PlanlensError(f"TransformerLens cannot wrap {name} ({error}): {_TRY_NNSIGHT}") from error
+    return bridge.eval()

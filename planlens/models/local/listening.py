@@ -1,0 +1,99 @@
+"""Reading one layer's states out of a user's own `generate` call, with no pass of our own."""
+
+import contextlib
+import functools
+import inspect
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from planlens.errors import PlanlensError
+from planlens.models.anatomy import Anatomy
+from planlens.models.base import eos_ids
+from planlens.models.engine.jobs import Tap
+from planlens.models.local.hooks import attach_to
+from planlens.models.local.model import weights_digest
+
+# With these, a row of one pass is not the same sequence as that row of the next.
+_UNFOLLOWABLE = ("num_beams", "assistant_model", "prompt_lookup_num_tokens", "prefill_chunk_size", "guidance_scale")
+_KNOWN: weakref.WeakKeyDictionary[Any, tuple[Anatomy, dict[str, Any]]] = weakref.WeakKeyDictionary()
+
+
+class Listener:
+    """Keeps the last position's state in each pass, and the token that it belongs to."""
+
+    def __init__(self, model: Any) -> None:
+        self._outer, self._hf = model, getattr(model, "original_model", model)
+        if not all(hasattr(self._hf, name) for name in ("named_modules", "get_output_embeddings")):
+            raise PlanlensError(
+                f"cannot attach to a {type(model).__name__}: give the Hugging Face model or the TransformerBridge "
+                "whose generate you call. In planlens's own loop, give the Agent a companion"
+            )
+        if self._hf not in _KNOWN:
+            hf, text = self._hf, self._hf.config.get_text_config()
+            known = {"model": hf.config.name_or_path or type(hf).__name__, "blocks": text.num_hidden_layers}
+            known |= {"width": text.hidden_size, "precision": str(hf.dtype).removeprefix("torch.")}
+            whole = model is hf and not any(weight.is_meta for weight in hf.parameters())
+            _KNOWN[hf] = Anatomy.of(hf), known | {"weights": weights_digest(hf, "") if whole else None}
+        self._anatomy, self.provenance = _KNOWN[self._hf]
+        self.seconds = 0.0  # spent inside the hooks
+        self._restart({})
+
+    @contextlib.contextmanager
+    def listening(self, tap: Tap) -> Iterator[None]:
+        own, generate = vars(self._outer).get("generate"), self._outer.generate
+
+        @functools.wraps(generate)
+        def restarting(*arguments: Any, **options: Any) -> Any:
+            self._restart(dict(zip(inspect.signature(generate).parameters, arguments, strict=False)) | options)
+            try:
+                return generate(*arguments, **options)
+            finally:
+                self._is_over = True  # a later plain pass is no part of the reply
+
+        with contextlib.ExitStack() as undo:
+            undo.callback(attach_to(self._hf, self._anatomy.embed, "input", self._see_ids))
+            undo.callback(attach_to(self._hf, *self._anatomy.locate(tap), self._see_state))
+            vars(self._outer)["generate"] = restarting
+            undo.callback(lambda: vars(self._outer).update(generate=own) if own else vars(self._outer).pop("generate"))
+            yield
+
+    def states(self) -> list[np.ndarray]:
+        """For each row, the states at its generated tokens, as `[token, width]`."""
+        if not self._states:
+            raise PlanlensError("no generation has run here yet: call generate inside the with block")
+        states = torch.stack(self._states, 1)[:, 1:].float().cpu().numpy()
+        fed = torch.stack(self._ids[1:], 1).cpu().numpy() if states.shape[1] else np.empty((len(states), 0))
+        return [rows[: np.r_[np.isin(ids, self._ends), True].argmax()] for rows, ids in zip(states, fed, strict=True)]
+
+    def _restart(self, options: dict[str, Any]) -> None:
+        config = options.get("generation_config") or getattr(self._hf, "generation_config", None)
+        given = {name: options.get(name, getattr(config, name, None)) for name in (*_UNFOLLOWABLE, "pad_token_id")}
+        for name in _UNFOLLOWABLE:
+            if given[name] is not None and given[name] != (1 if name in ("num_beams", "guidance_scale") else None):
+                raise PlanlensError(f"a probe cannot follow a generation with {name}: use greedy decoding or sampling")
+        tokenizer = getattr(self._outer, "tokenizer", None)
+        own = options.get("eos_token_id")
+        ends = eos_ids(config, self._hf.config, tokenizer) if own is None else torch.as_tensor(own).ravel().tolist()
+        self._ends: list[Any] = ends + [given["pad_token_id"]] * (given["pad_token_id"] is not None)
+        self._states: list[torch.Tensor] = []
+        self._ids: list[Any] = []
+        self._is_over = False
+        self._last: torch.Tensor | None = None
+
+    def _see_ids(self, ids: torch.Tensor) -> None:
+        start = time.perf_counter()
+        self._last = ids[:, -1].clone() if ids.dim() == 2 else self._last
+        self.seconds += time.perf_counter() - start
+
+    def _see_state(self, value: torch.Tensor) -> None:
+        if self._is_over:
+            return
+        start = time.perf_counter()
+        self._states.append(value[:, -1].detach().flatten(1).clone())
+        self._ids.append(self._last)
+        self.seconds += time.perf_counter() - start

@@ -1,0 +1,256 @@
+"""What the back ends that hold the weights in this process have in common."""
+
+import contextlib
+import functools
+import re
+import uuid
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from planlens.errors import PlanlensError, warn
+from planlens.hashing import digest
+from planlens.models.anatomy import Anatomy
+from planlens.models.base import Model, Progress, eos_ids
+from planlens.models.engine.decoding import Batch, Decoded, Decoding
+from planlens.models.engine.jobs import Job, Reading, Readout, Tap, batches, make_job, sizes, split_result
+from planlens.models.engine.memory import Memory, Visit
+from planlens.models.engine.shipped import finishing, kernel
+from planlens.models.local.cpu import tuned_cpu
+from planlens.prompts.template import Template
+from planlens.prompts.tree import Prompt, Sharing, Tree, common_prefix
+
+Forward = Callable[[dict[str, Any], dict[str, Any]], Any]  # see kernel.run_job
+
+_CPU_CHUNK, _GPU_CHUNK = 1024, 2048
+_LIBRARIES = ("transformers.", "transformer_lens.model_bridge.", "nnsight.", "accelerate.")
+
+
+class LocalModel(Model):
+    _hf: Any
+
+    def __init__(self, name: str, config: Any, template: Template, chunk: int | None, load: Callable[[], Any]) -> None:
+        super().__init__(name, config, template, chunk)
+        self._load = load
+
+    @abstractmethod
+    def _forward(self, job: Job) -> Forward: ...
+
+    @abstractmethod
+    def _decode(self, batch: Batch, options: dict[str, Any]) -> list[Decoded]:
+        """Hugging Face's `generate` on one batch."""
+
+    def _open(self) -> None:
+        self._hf = self._load()
+        self._anatomy = Anatomy.of(self._hf)
+        self._eos = eos_ids(self._hf.config, getattr(self._hf, "generation_config", None))
+
+    def _modules(self) -> list[torch.nn.Module]:
+        """Every module that a pass may go through."""
+        return list(self._hf.modules())
+
+    def _active(self) -> Any:
+        """The Hugging Face model that gives the logits."""
+        return self._hf
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self._hf.dtype
+
+    @property
+    def _device(self) -> torch.device:
+        device = next(self._hf.get_input_embeddings().parameters()).device
+        return torch.device("cpu") if device.type == "meta" else device  # offloaded: Accelerate moves inputs
+
+    @property
+    def _setup(self) -> dict[str, Any]:
+        return self._anatomy.setup(self.config, self._dtype, self._device)
+
+    def _chunk_tokens(self, taps: list[Tap]) -> int:
+        return self._chunk or (_CPU_CHUNK if self._device.type == "cpu" else _GPU_CHUNK)
+
+    def _generation_tokens(self) -> int:
+        return 1 if has_user_hooks(self._modules()) else 8192 if self._device.type == "cpu" else 16384
+
+    def _provenance(self) -> dict[str, Any]:
+        devices = sorted({str(parameter.device) for parameter in self._hf.parameters()})
+        return {
+            "device": ", ".join(devices),
+            "weights": weights_digest(self._active(), self.name, self.revision),
+            # What a hook does cannot be known, so results made under one never match another run's.
+            "hooks": uuid.uuid4().hex if has_user_hooks(self._modules()) else None,
+        }
+
+    @contextlib.contextmanager
+    def _running(self, tree: bool = False) -> Iterator[None]:
+        """No gradients and no dropout, and the user's model as it was afterwards."""
+        training = [module for module in self._modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            with torch.no_grad(), tuned_cpu(tree) if self._device.type == "cpu" else contextlib.nullcontext():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise PlanlensError(
+                f"out of memory ({str(error)[:80]}): give a smaller chunk, a lower precision or a device_map"
+            ) from None
+        finally:
+            for module in training:
+                module.training = True
+
+    def _execute(
+        self, job: Job, forward: Forward, cache: Any = None, held: Any = None, visit: Visit | None = None
+    ) -> tuple[Any, Any, Any]:
+        setup = self._setup
+        with self._running(job["packed"]):
+            result, cache, held = kernel.run_job(job, setup, forward, cache, held, visit)
+            return result | finishing.finish_job(job, setup, result, self._active().get_submodule), cache, held
+
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
+        results = [self._execute(job, self._forward(job))[0] for job in (plain, tuned)]
+        start, stop, *_ = plain["passes"][0]
+        with self._running():
+            own = self._active()(input_ids=plain["tokens"][None, start : stop - 1].to(self._device)).logits
+            raw = self._active().get_submodule(self._anatomy.unembed)(results[0]["finals"][None, :1])
+        return results[0], results[1], (finishing.finish_logits(raw, self._setup)[0, 0].cpu(), own[0, -1].cpu())
+
+    def _run(
+        self, trees: Iterable[Tree], reading: Reading, progress: Progress, folder: Path | None, memory: Memory | None
+    ) -> Iterator[Readout]:
+        if memory is not None and self.takes_masks():
+            for tree in trees:
+                yield from split_result(self._visit(tree, reading, memory)[0], sizes([tree]))
+                progress(len(tree))
+            return
+        sharing, chunk = self._sharing, self._chunk_tokens(reading.taps)
+        if has_user_hooks(self._modules()):
+            sharing = "none"
+            warn("the model has hooks on it, so each prompt runs whole and alone, as a hook expects: slower")
+        cache = held = None
+        for batch, job, path in _jobs(trees, reading, sharing, chunk, self._chunk is None):
+            forward = _reporting(self._forward(job), progress, sum(map(len, batch)) / len(job["passes"]))
+            result, cache, held = self._execute(job, forward, cache, held)
+            if len(path):
+                kernel.keep_in_cache(cache, torch.searchsorted(held, torch.from_numpy(path)))
+                held = torch.arange(len(path))
+            yield from split_result(result, sizes(batch))
+
+    def takes_masks(self) -> bool:
+        return self._sharing == "tree" and not has_user_hooks(self._modules())
+
+    def _visit(self, tree: Tree, reading: Reading, memory: Memory) -> tuple[Any, Visit]:
+        visit, chunk = Visit(memory, tree), self._chunk_tokens(reading.taps)
+        spare_keys = (2 if self._device.type == "cpu" else 8) * self.d_model
+        job = make_job(tree, reading, chunk, whole=True) | {"passes": visit.passes(chunk, spare_keys)}
+        return self._execute(job, self._forward(job), visit=visit)[0], visit
+
+    def _generate(
+        self,
+        prompts: list[list[Prompt]],
+        batches: list[Batch],
+        options: dict[str, Any],
+        decoding: Decoding,
+        memory: Memory | None,
+    ) -> list[list[Decoded]]:
+        outputs, kept = [], memory or Memory()
+        for group, batch in zip(prompts, batches, strict=True):
+            extra: dict[str, Any] = {}
+            if self.takes_masks() and batch["ids"].shape[1] > 1:
+                unread = Tree([replace(prompt, read=np.empty(0, int)) for prompt in group])
+                extra["past_key_values"] = self._visit(unread, Reading([]), kept)[1].before_last()
+            if memory is None:
+                kept.sweep()
+            if decoding.until:
+                start = batch["ids"].shape[1]
+                extra["stopping_criteria"] = [functools.partial(_matched, self.tokenizer, decoding.until, start)]
+            with self._running():
+                outputs.append(self._decode(batch, options | extra))
+        return outputs
+
+    def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
+        chunk = self._chunk or (_GPU_CHUNK if torch.cuda.is_available() else _CPU_CHUNK)
+        return ([job] for _, job, _ in _jobs(trees, reading, self._sharing, chunk, self._chunk is None))
+
+
+def _jobs(
+    trees: Iterable[Tree], reading: Reading, sharing: Sharing, chunk: int, adapts: bool
+) -> Iterator[tuple[list[Tree], Job, np.ndarray]]:
+    """Each batch, its job, and the nodes to leave in the cache.
+
+    The last path computed stays there, and the next job starts where it parts from that path.
+    If the chunk `adapts`, a deep tree gets half of it, since a pass's mask grows with both.
+    """
+    cached, scoring = np.empty(0, np.int32), False
+    for batch in batches(trees, 4 * chunk):
+        tree = Tree.merge(batch, sharing)
+        carries = sharing == "tree" and not tree.isolated
+        # A job that scores goes through every layer and another may not, so their caches differ.
+        start = _reusable(tree, cached) if carries and scoring == any(tree.scored) else 0
+        path = tree.path(len(tree) - 1) if carries else np.empty(0, int)
+        cached, scoring = tree.keys[path], any(tree.scored)
+        size = chunk // 2 if adapts and tree.depth > 4 * max(chunk, _CPU_CHUNK) else chunk
+        yield batch, make_job(tree, reading, size, start, keep_cache=carries), path
+
+
+def _reusable(tree: Tree, path: np.ndarray) -> int:
+    """How many of the tree's first nodes lie on `path` and need not be read."""
+    first_path = common_prefix(tree.positions, np.arange(len(tree)))
+    needed = min(int(nodes.min()) for nodes in [*tree.reads, *tree.scores] if len(nodes))
+    return min(common_prefix(tree.keys[:first_path], path), needed)
+
+
+def _matched(tokenizer: Any, until: re.Pattern[str], start: int, ids: torch.Tensor, scores: Any, **_: Any) -> Any:
+    texts = [tokenizer.decode(row) for row in ids[:, start:].tolist()]
+    return torch.tensor([bool(until.search(text)) for text in texts], device=ids.device)
+
+
+def _reporting(forward: Forward, progress: Progress, tokens: float) -> Forward:
+    def reporting(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
+        output = forward(step, inputs)
+        progress(tokens)
+        return output
+
+    return reporting
+
+
+def has_user_hooks(modules: Iterable[torch.nn.Module]) -> bool:
+    return any(
+        not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
+        for module in modules
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+
+
+def weights_digest(model: Any, name: str, revision: str | None = None) -> str:
+    saved = [
+        buffer
+        for module in model.modules()
+        for key, buffer in module._buffers.items()
+        if buffer is not None and key not in module._non_persistent_buffers_set
+    ]
+    weights = [*model.parameters(), *saved]
+    known: list[Any] = [fingerprint(weight for weight in weights if not weight.is_meta)]
+    # PEFT switches and scales its adapters without changing a weight.
+    switches = ("_active_adapter", "_disable_adapters", "scaling")
+    known += [[vars(m).get(key) for key in switches] for m in model.modules() if switches[1] in vars(m)]
+    if any(weight.is_meta for weight in weights):  # offloaded, so their commit or their files stand for them
+        files = sorted(Path(name).glob("*.safetensors")) if Path(name).is_dir() else []
+        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in files]
+        known.append(revision or stamps or uuid.uuid4().hex)
+    return digest(known)
+
+
+def fingerprint(weights: Iterable[torch.Tensor]) -> str:
+    """A digest that a change to any weight alters. Integer sums are exact, so every device gives the same."""
+    parts = []
+    for weight in weights:
+        kind = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
+        bits = weight.detach().reshape(-1).view(kind)
+        sample = bits[:: len(bits) // 251 + 1].cpu().numpy().tobytes()
+        parts.append(digest(int(bits.sum(dtype=kind)), sample))
+    return digest(parts)

@@ -1,0 +1,257 @@
+"""The remote back end: the same traces, run on NDIF in few requests."""
+
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import nnsight
+import torch
+from nnsight.schema.request import RequestModel
+from nnsight.tracing.backend import Backend
+
+from planlens.errors import PlanlensError, warn
+from planlens.hashing import digest
+from planlens.models.anatomy import Anatomy
+from planlens.models.base import Model, Progress, eos_ids
+from planlens.models.engine.decoding import Batch, Decoded, Decoding, decoded, rows_of
+from planlens.models.engine.jobs import Job, Reading, Readout, batches, make_job, sizes, split_result
+from planlens.models.engine.memory import Memory
+from planlens.models.engine.shipped import editing, finishing, kernel, traces
+from planlens.models.hub import explained, generation_config
+from planlens.models.remote.ndif import Client, TooLarge
+from planlens.models.remote.sizing import Sizes
+from planlens.models.remote.tickets import Journal, Request, Ticket
+from planlens.prompts.template import Template
+from planlens.prompts.tree import Prompt, Tree
+
+IN_FLIGHT = 3
+# What one request may compute and send back, so that it ends well within the server's time limit.
+REQUEST_TOKENS = 32_768
+REQUEST_BYTES = 256 * 2**20
+_SMALLEST_CHUNK = 32
+_FIRST_CONTACT = 5.0  # seconds: a server that is down from the start is more likely a wrong address
+
+
+@dataclass
+class _Parcel:
+    trees: list[Tree]
+    keys: list[str]
+    request: Request
+    chunk: int
+
+
+class RemoteModel(Model):
+    backend = "ndif"
+    expected_precision = "bfloat16"
+
+    def __init__(
+        self, name: str, config: Any, template: Template, chunk: int | None, revision: str | None, timeout: float
+    ) -> None:
+        super().__init__(name, config, template, chunk)
+        self._asked_revision, self._timeout = revision, timeout
+
+    @property
+    def wrapped(self) -> Any:
+        self.ready()
+        return self._envoy
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return getattr(torch, self.expected_precision)
+
+    def _open(self) -> None:
+        if Path(self.name).exists():
+            raise PlanlensError(f"{self.name} is a folder, which the server cannot see: give the Hugging Face name")
+        self._client = Client(self.name, self._timeout)
+        options = {"task": "text-generation", "revision": self._asked_revision}
+        with explained(self.name):
+            self._envoy = nnsight.TransformersModel(self.name, tokenizer=copy.deepcopy(self.tokenizer), **options)
+            self._model_key = self._envoy.to_model_key()
+        self._anatomy = Anatomy.of(self._envoy._module)
+        self._eos = eos_ids(self.config, generation_config(self.name, self._asked_revision))
+
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
+        try:
+            answer = self._ask(traces.check, [plain, tuned], self._setup, _FIRST_CONTACT)
+        except TooLarge as error:
+            raise PlanlensError(f"the server cannot run even a few tokens ({error}): try again later") from None
+        self.expected_precision, self._sandboxed = answer["dtype"].removeprefix("torch."), answer["sandboxed"]
+        return *answer["results"], answer["logits"]
+
+    def _provenance(self) -> dict[str, Any]:
+        return {"host": self._client.host, "sandboxed": self._sandboxed, "weights": None, "hooks": None}
+
+    def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
+        groups = self._groups(trees, reading)
+        return ([job for _, job in self._jobs(group, reading, self._chunk_for(group))] for group in groups)
+
+    def _run(
+        self, trees: Iterable[Tree], reading: Reading, progress: Progress, folder: Path | None, memory: Memory | None
+    ) -> Iterator[Readout]:
+        journal, setup, done = Journal(folder), self._setup, []
+
+        def key(tree: Tree) -> str:
+            return digest(self._client.host, self._model_key, self.expected_precision, reading.digest(), tree.digest())
+
+        def parcel(group: list[Tree], ticket: Ticket | None = None) -> _Parcel:
+            def send() -> tuple[str, dict[str, Any]]:
+                made.chunk = self._chunk_for(group)
+                merged, jobs = zip(*self._jobs(group, reading, made.chunk), strict=True)
+                self._require_parts([stop for job in jobs for stop in job["stops"]])
+                contents = {"trees": made.keys, "sizes": [sizes(batch) for batch in merged]}
+                return self._submit(traces.read, list(jobs), setup), contents
+
+            request = Request(self._client, journal, send, ticket)
+            made = _Parcel(group, [key(tree) for tree in group], request, self._chunk_for(group))
+            return made
+
+        def parcels() -> Iterator[_Parcel]:
+            """Work that an earlier client submitted is collected, and the rest is grouped afresh."""
+            tickets = {name: ticket for ticket in journal.tickets() for name in ticket.contents["trees"]}
+            for ticket, some in groupby(trees, lambda tree: tickets.get(key(tree))):
+                if ticket:
+                    yield parcel(list(some), ticket)
+                else:
+                    yield from map(parcel, self._groups(some, reading))
+
+        waiting, coming = deque[_Parcel](), parcels()
+        while True:
+            while len(waiting) < IN_FLIGHT and (more := next(coming, None)):
+                waiting.append(more)
+            if not waiting:
+                break
+            for queued in list(waiting)[:IN_FLIGHT]:
+                queued.request.start()
+            head = waiting.popleft()
+            try:
+                answer = head.request.result()["answer"]
+            except TooLarge as error:
+                waiting.extendleft(parcel(half) for half in reversed(self._halves(head, error)))
+                continue
+            done.append(head.request.ticket)
+            progress(sum(map(len, head.trees)))
+            yield from self._readouts(head, answer)
+        for ticket in done:  # only now has the caller stored all that they hold
+            journal.remove(ticket)
+
+    def _readouts(self, parcel: _Parcel, answer: dict[str, Any]) -> Iterator[Readout]:
+        if answer["dtype"] != str(self._dtype):
+            raise PlanlensError(
+                f"the server's precision changed from {self._dtype} to {answer['dtype']} during this run, and the "
+                "two must not be mixed: start again in another folder"
+            )
+        assert parcel.request.ticket is not None
+        contents = parcel.request.ticket.contents
+        results = zip(answer["results"], contents["sizes"], strict=True)
+        readouts = (readout for result, parts in results for readout in split_result(result, parts))
+        by_key = dict(zip(contents["trees"], readouts, strict=True))
+        return (by_key[name] for name in parcel.keys)
+
+    def _halves(self, parcel: _Parcel, error: TooLarge) -> list[list[Tree]]:
+        """Fewer trees in a request and, if memory ran out, shorter passes from now on."""
+        trees = parcel.trees
+        shrinks = error.memory and parcel.chunk > _SMALLEST_CHUNK and self._sharing == "tree"
+        if len(trees) == 1 and not shrinks:
+            raise PlanlensError(
+                f"one episode of {trees[0].depth} tokens is too much for the server ({error}): read fewer or "
+                "earlier layers, use fewer conditions, or leave it out"
+            )
+        if shrinks:
+            self._chunk = min(self._chunk or parcel.chunk, max(_SMALLEST_CHUNK, parcel.chunk // 2))
+        warn(f"a request was too large for the server ({error}), so it is sent again in smaller parts")
+        return [half for half in (trees[: len(trees) // 2], trees[len(trees) // 2 :]) if half]
+
+    def _groups(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Tree]]:
+        group: list[Tree] = []
+        load = 0.0
+        for tree in trees:
+            exact = all(len(nodes) == 1 for nodes in tree.reads)
+            size = len(tree.last) * len(reading.taps) * self.d_model * (self._dtype.itemsize if exact else 4)
+            share = max(len(tree) / REQUEST_TOKENS, size / REQUEST_BYTES)
+            if group and load + share > 1:
+                yield group
+                group, load = [], 0.0
+            group.append(tree)
+            load += share
+        if group:
+            yield group
+
+    def _jobs(self, group: list[Tree], reading: Reading, chunk: int) -> Iterator[tuple[list[Tree], Job]]:
+        # The sandbox copies a cache across a socket, so a short opening is cheaper to compute again.
+        for batch in batches(group, REQUEST_TOKENS):
+            yield batch, make_job(Tree.merge(batch, self._sharing), reading, chunk, recompute=chunk // 8)
+
+    def _chunk_for(self, group: list[Tree]) -> int:
+        """The longest pass that fits the server's memory, short of where masked attention costs too much."""
+        if self._chunk:
+            return self._chunk
+        memory, depth = self._sizes(self.expected_precision), max(tree.depth for tree in group)
+        chunk = 4096 if self.d_model >= 4096 else 1024
+        while chunk > 256 and memory.for_pass(chunk, depth + chunk) > 0.8 * memory.server_headroom:
+            chunk //= 2
+        return chunk
+
+    @functools.cached_property
+    def _sizes(self) -> Callable[[str], Sizes]:
+        return functools.cache(functools.partial(Sizes.of, self.config))
+
+    def _generation_tokens(self) -> int:
+        memory = self._sizes(self.expected_precision)
+        return int(0.5 * memory.server_headroom / (memory.per_token + memory.cache_per_token))
+
+    def _generate(
+        self,
+        prompts: list[list[Prompt]],
+        batches: list[Batch],
+        options: dict[str, Any],
+        decoding: Decoding,
+        memory: Memory | None,
+    ) -> list[list[Decoded]]:
+        self._require_parts([stop for batch in batches for stop in batch["stops"]])
+        return self._decode(batches, self._setup | {"options": options})
+
+    def _decode(self, batches: list[Batch], setup: dict[str, Any]) -> list[list[Decoded]]:
+        try:
+            results = self._ask(traces.generate, batches, setup)["results"]
+            return [decoded(batch, *result) for batch, result in zip(batches, results, strict=True)]
+        except TooLarge as error:
+            if len(batches) > 1:
+                return [rows for batch in batches for rows in self._decode([batch], setup)]
+            count = len(batches[0]["ids"])
+            if count == 1:
+                raise PlanlensError(f"one prompt is too much for the server ({error}): shorten it") from None
+        halves = [rows_of(batches[0], rows) for rows in (slice(count // 2), slice(count // 2, count))]
+        return [[row for half in halves for row in self._decode([half], setup)[0]]]
+
+    @property
+    def _setup(self) -> dict[str, Any]:
+        return self._anatomy.setup(self.config, self._dtype, "cpu")  # the server fills in its precision and device
+
+    def _ask(self, function: Any, work: list[Any], setup: dict[str, Any], patience: float | None = None) -> Any:
+        request = Request(self._client, Journal(None), lambda: (self._submit(function, work, setup), {}))
+        return request.result(patience)["answer"]
+
+    def _submit(self, function: Any, work: list[Any], setup: dict[str, Any]) -> str:
+        blob = _pack(self._envoy, function, work, setup)
+        return self._client.submit(self._model_key, self._envoy._remoteable_get_env(), blob)
+
+
+class _Packer(Backend):
+    """An nnsight back end that only serializes the traced block."""
+
+    def __call__(self, tracer: Any) -> None:
+        self.blob: bytes = RequestModel.serialize(tracer, compress=True)
+
+
+def _pack(model: Any, function: Any, work: list[Any], setup: dict[str, Any]) -> bytes:
+    for module in (editing, finishing, kernel, traces):  # the server has no planlens, so their source goes along
+        nnsight.register(module)
+    packer = _Packer()
+    with model.session(backend=packer):
+        answer = nnsight.save(function(model, work, setup))  # noqa: F841  (the server returns it by this name)
+    return packer.blob

@@ -1,0 +1,142 @@
+"""Seeing a remote job through: retries, a deadline, and its id on disk for a client that restarts."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from planlens.errors import PlanlensError, warn
+from planlens.files import write_json
+from planlens.hashing import digest
+from planlens.models.remote.ndif import Client, JobFailed, JobLost, PassingFault, TooLarge
+
+FORMAT_VERSION = 1
+# The server cannot tell an unknown job from one that it has only just received.
+UNKNOWN_FOR = 60.0
+_MOST_SUBMISSIONS = 5
+_LONGEST_PAUSE = 30.0
+
+
+@dataclass
+class Ticket:
+    """A submitted job. `contents` says what is in its result, for whoever collects it."""
+
+    job_id: str
+    submitted: float
+    contents: dict[str, Any] = field(default_factory=dict)
+    overdue: bool = False  # an earlier client gave up waiting for it
+
+
+class Journal:
+    """A file for each ticket. With no folder, nothing is kept."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+
+    def tickets(self) -> list[Ticket]:
+        tickets = []
+        for file in self.folder.glob("*.json") if self.folder else ():
+            with contextlib.suppress(ValueError, TypeError, KeyError):  # the work is then submitted again
+                record = json.loads(file.read_bytes())
+                if record.pop("format_version") == FORMAT_VERSION:
+                    tickets.append(Ticket(**record))
+        return sorted(tickets, key=lambda ticket: ticket.submitted)
+
+    def write(self, ticket: Ticket) -> None:
+        if self.folder:
+            write_json(
+                self.folder / f"{digest(ticket.job_id)}.json", {"format_version": FORMAT_VERSION, **vars(ticket)}
+            )
+
+    def remove(self, ticket: Ticket | None) -> None:
+        if self.folder and ticket:
+            (self.folder / f"{digest(ticket.job_id)}.json").unlink(missing_ok=True)
+
+
+class Request:
+    """One piece of work. `send` submits it and gives its job id and its ticket's contents."""
+
+    def __init__(
+        self,
+        client: Client,
+        journal: Journal,
+        send: Callable[[], tuple[str, dict[str, Any]]],
+        ticket: Ticket | None = None,
+    ) -> None:
+        self._client, self._journal, self._send, self.ticket = client, journal, send, ticket
+        self._submissions = 0
+        self._status: str | None = None
+
+    def start(self) -> None:
+        """Queue it now if the server will take it. If not, `result` keeps trying."""
+        with contextlib.suppress(PassingFault):
+            self._submit()
+
+    def result(self, patience: float | None = None) -> Any:
+        """Wait for what the job saved. `patience` bounds the seconds spent on a server that is down."""
+        host, started = self._client.host, time.monotonic()
+        pause, down_since, fault = 0.05, None, None
+        while True:
+            try:
+                if (saved := self._try()) is not None:
+                    return saved
+                down_since, pause = None, min(1.3 * pause, 0.1 + 0.05 * (time.monotonic() - started), 5.0)
+            except PassingFault as error:
+                if down_since is None and patience is None:
+                    warn(f"{host} does not answer ({error}): trying again for up to {self._client.timeout:.0f} s")
+                down_since, fault = down_since or time.monotonic(), error
+                pause = min(max(2 * pause, 0.5), _LONGEST_PAUSE)
+            except JobLost as error:
+                self._drop()
+                if self._submissions >= _MOST_SUBMISSIONS:
+                    raise PlanlensError(
+                        f"{host} lost the same job {self._submissions} times ({error}): run this again later"
+                    ) from None
+                pause = min(2.0**self._submissions / 4, _LONGEST_PAUSE)
+            except (JobFailed, TooLarge):
+                self._drop()  # or a restarted client would collect the same failure for ever
+                raise
+            left = started + self._client.timeout - time.monotonic()
+            if down_since is not None and (left <= 0 or time.monotonic() - down_since > (patience or float("inf"))):
+                raise PlanlensError(
+                    f"cannot reach the NDIF server at {host} ({fault}): check NDIF_HOST and your network, and "
+                    "https://nnsight.net/status. Finished episodes are kept, so run the same command again"
+                )
+            if left <= 0:
+                raise self._timed_out()
+            time.sleep(min(pause, left))
+
+    def _try(self) -> Any:
+        ticket = self._submit()
+        status, saved = self._client.poll(ticket.job_id)
+        if status is None and (self._status is not None or time.time() - ticket.submitted > UNKNOWN_FOR):
+            raise JobLost("the server does not know it")
+        if saved is None and ticket.overdue:
+            raise JobLost("it did not finish in time")
+        self._status = status
+        return saved
+
+    def _submit(self) -> Ticket:
+        if self.ticket is None:
+            job_id, contents = self._send()
+            self.ticket = Ticket(job_id, time.time(), contents)
+            self._journal.write(self.ticket)
+            self._submissions += 1
+        return self.ticket
+
+    def _drop(self) -> None:
+        self._journal.remove(self.ticket)
+        self.ticket = self._status = None
+
+    def _timed_out(self) -> PlanlensError:
+        if self.ticket:
+            self.ticket.overdue = True
+            self._journal.write(self.ticket)
+        return PlanlensError(
+            f"a job on {self._client.host} timed out after {self._client.timeout:.0f} s (last status: "
+            f"{self._status or 'none'}). Run the same command again, with a longer --timeout or timeout= "
+            "if the queue is long: the job is collected if it has finished by then, and submitted again if not"
+        )

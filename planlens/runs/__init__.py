@@ -1,1 +1,0 @@
-"""Replay pairing: preparing episodes, running them, and the result."""

@@ -1,1 +1,0 @@
-"""Answering many episodes' calls to a model in batches."""

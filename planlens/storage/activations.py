@@ -1,0 +1,106 @@
+"""The activation cache."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from planlens.errors import PlanlensError
+from planlens.layers import Layer, describe_layers, listed, pick_layers
+from planlens.storage.arrays import read_arrays, table_from_json, table_to_json, write_arrays
+
+
+class Activations:
+    """States as `values[row, layer, ...]`, with a table `rows` that labels each row.
+
+    For your own array or tensor: `Activations(values, rows, layers=[…])`. A two-dimensional array is
+    one layer. `rows` is a DataFrame or anything that makes one.
+    """
+
+    def __init__(
+        self,
+        values: Any,
+        rows: Any = None,
+        layers: Any = None,
+        site: str = "resid",
+        provenance: Mapping[str, Any] | None = None,
+    ) -> None:
+        array = as_array(values)
+        if array.ndim < 2:
+            raise PlanlensError(f"values must be [row, layer, width] or [row, width], not {array.shape}")
+        self.values: np.ndarray = array[:, None] if array.ndim == 2 else array
+        labels = {"row": range(len(array))} if rows is None else rows
+        self.rows: pd.DataFrame = pd.DataFrame(labels).reset_index(drop=True)
+        self.layers: list[Layer] = listed(range(self.values.shape[1]) if layers is None else layers)
+        self.site, self.provenance = site, dict(provenance or {})
+        if len(self.rows) != len(array):
+            raise PlanlensError(f"there are {len(array)} rows of values and {len(self.rows)} of labels")
+        if not len(self.layers) == len({*self.layers}) == self.values.shape[1]:
+            raise PlanlensError(f"values hold {self.values.shape[1]} layers: name each once, not {self.layers}")
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __repr__(self) -> str:
+        columns = ", ".join(map(str, self.rows.columns))
+        return f"Activations({self.values.shape}, {self.site}, {describe_layers(self.layers)}; rows: {columns})"
+
+    def at(self, layer: Layer) -> np.ndarray:
+        """One layer's states, as `[row, ...]`."""
+        return self.values[:, self.layers.index(pick_layers([layer], self.layers)[0])]
+
+    def select(self, where: Any = None, *, layers: Any = None, **equal: Any) -> "Activations":
+        """Some rows and layers: `select("offset >= 1", layers=[5], episode=["a", "b"])`.
+
+        `where` is a pandas query or a boolean mask. A keyword keeps one value of a column, or a list.
+        """
+        keep = np.ones(len(self), dtype=bool)
+        if where is not None:
+            try:
+                mask = np.asarray(self.rows.eval(where, level=1) if isinstance(where, str) else where)
+            except (NameError, SyntaxError) as error:
+                raise PlanlensError(f"cannot select {where!r} ({error}) from {self!r}") from None
+            if mask.dtype != bool or mask.shape != keep.shape:
+                raise PlanlensError(f"select needs one True or False for each of the {len(self)} rows")
+            keep &= mask
+        for name, value in equal.items():
+            wanted = value if pd.api.types.is_list_like(value) else [value]
+            keep &= column(self.rows, name).isin(wanted).to_numpy()
+        if not keep.any():
+            raise PlanlensError("no row matches this selection: look at .rows")
+        picked = pick_layers(layers, self.layers)
+        values = self.values[np.ix_(np.flatnonzero(keep), np.array([self.layers.index(layer) for layer in picked]))]
+        return Activations(values, self.rows[keep], picked, self.site, self.provenance)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, which `load_activations` opens."""
+        header = {"layers": self.layers, "site": self.site, "provenance": self.provenance}
+        write_arrays(Path(path), "activations", {"values": self.values}, header | {"rows": table_to_json(self.rows)})
+
+
+def load_activations(path: str | os.PathLike[str]) -> Activations:
+    """Open what `Activations.save` wrote."""
+    arrays, header = read_arrays(Path(path), "activations")
+    rows = table_from_json(header["rows"])
+    return Activations(arrays["values"], rows, header["layers"], header["site"], header["provenance"])
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Numbers in float32, or in float64 if they came so."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = (values if values.element_size() == 8 else values.float()).numpy()
+    try:
+        array = np.asarray(values)
+        return array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
+    except (TypeError, ValueError) as error:
+        raise PlanlensError(f"values must be a rectangular array of numbers ({error})") from None
+
+
+def column(table: pd.DataFrame, name: str) -> pd.Series:
+    if name not in table:
+        raise PlanlensError(f"there is no column {name!r}: choose among {', '.join(map(str, table.columns))}")
+    return table[name]
