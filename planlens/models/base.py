@@ -10,20 +10,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
 from planlens.layers import Layer, resolve_layers
 from planlens.models import selfcheck
 from planlens.models.anatomy import Anatomy, best_sharing
-from planlens.models.engine.decoding import Batch, Decoded, Decoding, Written, like_lengths, make_batch
-from planlens.models.engine.jobs import SITES, Job, Reading, Readout, Tap
+from planlens.models.engine.decoding import Decoded, Decoding, Written, like_lengths, make_batch
+from planlens.models.engine.jobs import SITES, Reading, Readout
 from planlens.models.engine.memory import Memory
+from planlens.models.engine.types import Batch, Job, Result, Tap
 from planlens.prompts.template import Template
 from planlens.prompts.tree import Prompt, Tree
 from planlens.version import __version__
 
-Progress = Callable[[float], Any]  # told how many more of the trees' tokens are done
+Progress = Callable[[float], object]  # told how many more of the trees' tokens are done
 
 _PACKAGES = ("torch", "transformers", "tokenizers", "transformer-lens", "nnsight", "numpy")
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "architectures")
@@ -41,12 +44,15 @@ class Model(ABC):
     expected_precision = "float32"  # what a dry run assumes
     _anatomy: Anatomy
     _eos: list[int]
+    _wrapped: Any  # an nnsight model or a bridge; neither library is imported until it is used
 
-    def __init__(self, name: str, config: Any, template: Template, chunk: int | None) -> None:
+    def __init__(self, name: str, config: PretrainedConfig, template: Template, chunk: int | None) -> None:
         text = config.get_text_config()
         if getattr(config, "is_encoder_decoder", False) or not hasattr(text, "num_hidden_layers"):
             raise PlanlensError(f"{name} is not a decoder-only language model: choose one that is")
-        self.name, self.config, self.template = name, config, template
+        self.name = name
+        self.config = config
+        self.template = template
         self.n_layers: int = text.num_hidden_layers
         self.d_model: int = text.hidden_size
         self.n_heads: int = getattr(text, "num_attention_heads", 1)
@@ -56,20 +62,21 @@ class Model(ABC):
         )
         self.window: int | None = getattr(text, "max_position_embeddings", None)
         self._vocabulary: int = text.vocab_size
-        self._chunk, self._sharing = chunk, best_sharing(config)
+        self._chunk = chunk
+        self._sharing = best_sharing(config)
         self._is_ready = self._decomposes = self._scores = False
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, backend={self.backend!r}, layers={self.n_layers}, width={self.d_model})"
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.template.tokenizer
 
     @property
-    @abstractmethod
     def wrapped(self) -> Any:
         """The TransformerLens or nnsight model underneath."""
+        return self.ready()._wrapped
 
     def ready(self) -> "Model":
         """Load the model or reach the server, and run the self-check."""
@@ -170,16 +177,12 @@ class Model(ABC):
         if decoding.temperature > 0:
             self._require_scores()
         eos = sorted({*self._eos, self.tokenizer.eos_token_id} - {None})
-        pad = eos[0] if eos else 0
         groups = like_lengths(prompts, decoding.max_new_tokens, self._generation_tokens())
         grouped = [[prompts[i] for i in group] for group in groups]
-        batches = [make_batch([prompts[i] for i in g], [seeds[i] for i in g], decoding, pad) for g in groups]
-        # Greedy decoding of the raw logits, whatever the checkpoint's own settings are.
-        options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-        options |= {"max_new_tokens": decoding.max_new_tokens, "pad_token_id": pad}
-        outputs = self._generate(grouped, batches, {**options, "eos_token_id": eos or None}, decoding, memory)
+        batches = [make_batch([prompts[i] for i in g], [seeds[i] for i in g], decoding, eos) for g in groups]
+        outputs = self._generate(grouped, batches, decoding, memory)
         written = {
-            index: Written.of(*row, decoding, eos, self.tokenizer)
+            index: Written.of(row, decoding, eos, self.tokenizer)
             for group, output in zip(groups, outputs, strict=True)
             for index, row in zip(group, output, strict=True)
         }
@@ -210,13 +213,17 @@ class Model(ABC):
                 "log-probabilities or samples here. Hidden states and greedy decoding still work"
             )
 
+    def _lacking_sites(self, taps: Sequence[Tap]) -> set[str]:
+        """The sites that no module of the Hugging Face model gives. Before the self-check, none is known."""
+        sites = {site for site, _ in taps} - {"resid"} if self._is_ready else set()
+        return {site for site in sites if not (self._decomposes and self._anatomy.inner.get(site))}
+
     def _require_parts(self, taps: Sequence[Tap]) -> None:
-        for site in {site for site, _ in taps} - {"resid"} if self._is_ready else ():
-            if not (self._decomposes and self._anatomy.inner[site]):
-                raise PlanlensError(
-                    f"the blocks of {self.name} are not a plain sum of attention and MLP, so {site} "
-                    'cannot be read on this back end: read site="resid"'
-                )
+        if lacking := self._lacking_sites(taps):
+            raise PlanlensError(
+                f"the blocks of {self.name} are not a plain sum of attention and MLP, so {min(lacking)} "
+                'cannot be read on this back end: read site="resid"'
+            )
 
     def _self_check(self) -> None:
         parts = bool(self._anatomy.inner["attn_out"] and self._anatomy.inner["mlp_out"])
@@ -227,7 +234,7 @@ class Model(ABC):
         )
         if not all(state.isfinite().all() for state in plain["states"]):
             raise PlanlensError(f"{self.name} gave NaN or infinity: load it in float32 or bfloat16")
-        if not selfcheck.agree(tuned, plain, self._dtype):
+        if not selfcheck.agree(tuned["states"], plain["states"], self._dtype):
             self._sharing = "none"
             warn(f"{self.name} gives other states when prompts share work, so each runs alone, more slowly")
         self._decomposes = parts and selfcheck.adds_up(plain, self._dtype)
@@ -239,10 +246,10 @@ class Model(ABC):
 
     @abstractmethod
     def _open(self) -> None:
-        """Set `_anatomy` and `_eos`, and make `wrapped`."""
+        """Set `_anatomy`, `_eos` and `_wrapped`."""
 
     @abstractmethod
-    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Result, Result, Sequence[Tensor]]:
         """The results of both jobs, and logits as the kernel makes them beside the model's own."""
 
     @abstractmethod
@@ -259,15 +266,10 @@ class Model(ABC):
 
     @abstractmethod
     def _generate(
-        self,
-        prompts: list[list[Prompt]],
-        batches: list[Batch],
-        options: dict[str, Any],
-        decoding: Decoding,
-        memory: Memory | None,
+        self, prompts: list[list[Prompt]], batches: list[Batch], decoding: Decoding, memory: Memory | None
     ) -> list[list[Decoded]]: ...
 
 
-def eos_ids(*configs: Any) -> list[int]:
+def eos_ids(*configs: object) -> list[int]:
     ids = [getattr(config, "eos_token_id", None) for config in configs]
     return [int(token) for some in ids if some is not None for token in np.atleast_1d(some)]

@@ -4,15 +4,25 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PretrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file, logging
 
 from planlens.errors import PlanlensError
 
+if TYPE_CHECKING:  # importing it takes seconds
+    from transformers import PreTrainedModel
 
-def load_config(name: str, revision: str | None) -> tuple[Any, str | None]:
+
+def load_config(name: str, revision: str | None) -> tuple[PretrainedConfig, str | None]:
     """The config, and the commit that it is from unless it is a folder's."""
     with explained(name):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
@@ -20,14 +30,14 @@ def load_config(name: str, revision: str | None) -> tuple[Any, str | None]:
     return config, snapshot.name if snapshot.parent.name == "snapshots" else None
 
 
-def generation_config(name: str, revision: str | None) -> Any:
+def generation_config(name: str, revision: str | None) -> GenerationConfig | None:
     try:
         return GenerationConfig.from_pretrained(name, revision=revision)
     except OSError:
         return None  # a checkpoint need not have one
 
 
-def load_weights(name: str, revision: str | None, precision: str, **placement: Any) -> Any:
+def load_weights(name: str, revision: str | None, precision: str, **placement: object) -> "PreTrainedModel":
     quiet = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     if quiet:
         logging.disable_progress_bar()
@@ -47,7 +57,7 @@ def load_weights(name: str, revision: str | None, precision: str, **placement: A
     return model
 
 
-def load_tokenizer(name: str, revision: str | None) -> Any:
+def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerBase:
     with explained(name, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
     if not tokenizer("some text", add_special_tokens=False)["input_ids"]:

@@ -4,30 +4,46 @@ import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from planlens.episodes.decode import read_text
 from planlens.errors import PlanlensError, warn
 from planlens.models.base import Model
 from planlens.models.hub import load_config, load_tokenizer, load_weights
+from planlens.models.local import internals
 from planlens.prompts.template import Template
+
+if TYPE_CHECKING:  # importing it takes seconds
+    from transformers import PreTrainedModel
 
 _PRECISIONS = ("float32", "bfloat16", "float16", "float64", "auto")
 _BACKENDS = ("transformer_lens", "nnsight")
 
 
+class _NnsightModel(Protocol):
+    """Known by its method, because importing nnsight patches torch."""
+
+    def dispatch(self) -> object: ...
+
+
+ModelLike = Model | str | os.PathLike[str] | nn.Module | _NnsightModel  # a TransformerBridge is a Module too
+DeviceMap = str | Mapping[str, int | str | torch.device]
+
+
 def load_model(
-    model: Any,
+    model: ModelLike,
     *,
     remote: bool = False,
     backend: str | None = None,
     device: str | None = None,
-    device_map: str | Mapping[str, Any] | None = None,
-    dtype: Any = None,
+    device_map: DeviceMap | None = None,
+    dtype: str | torch.dtype | None = None,
     revision: str | None = None,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
     template: str | os.PathLike[str] | None = None,
     template_options: Mapping[str, Any] | None = None,
     chunk: int | None = None,
@@ -70,26 +86,29 @@ def load_model(
             warn("the server chooses the device and the precision of a remote model: yours are ignored")
         placement = {} if remote else _placement(device, device_map)
 
-        def load() -> Any:
+        def load() -> nn.Module:
             return load_weights(name, revision, precision or "float32", **placement)
     else:
         if remote:
             raise PlanlensError("a remote model is given by its Hugging Face name, not as a loaded model")
-        model, hf, own_tokenizer, kind = _unwrap(model)
+        loaded, hf, own_tokenizer, kind = _unwrap(model)
         if revision or device_map or (device and device.split(":")[0] != hf.device.type):
             raise PlanlensError("a loaded model is used as it is: leave out device, device_map and revision")
         if precision not in (None, "auto", str(hf.dtype).removeprefix("torch.")):
             raise PlanlensError(f"this model is loaded in {hf.dtype}: cast it yourself, or leave out dtype")
         if kind and backend not in (None, kind):
             raise PlanlensError(f"this is a {kind} model: leave out backend, or give its name")
-        config, backend, precision = hf.config, backend or kind, str(hf.dtype).removeprefix("torch.")
-        name, commit = config.name_or_path or type(hf).__name__, None
+        config = hf.config
+        backend = backend or kind
+        precision = str(hf.dtype).removeprefix("torch.")
+        name = config.name_or_path or type(hf).__name__
+        commit = None
         tokenizer = tokenizer if tokenizer is not None else own_tokenizer
         if tokenizer is None and not config.name_or_path:
             raise PlanlensError("this model was not loaded from a name or a folder: pass its tokenizer=")
 
-        def load() -> Any:
-            return model
+        def load() -> nn.Module:
+            return loaded
 
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(str(tokenizer or name), None if tokenizer else revision)
@@ -116,14 +135,14 @@ def load_model(
     return opened if lazy else opened.ready()
 
 
-def _unwrap(model: Any) -> tuple[Any, Any, Any, str | None]:
+def _unwrap(model: Any) -> tuple[nn.Module, "PreTrainedModel", PreTrainedTokenizerBase | None, str | None]:
     """What to hand the back end, the Hugging Face model in it, its tokenizer, and whose model it is."""
     library = type(model).__module__.partition(".")[0]
     if library == "nnsight" and hasattr(model, "dispatch"):
         model.dispatch()
-        return model._module, model._module, model.tokenizer, "nnsight"
+        return internals.module_of(model), internals.module_of(model), model.tokenizer, "nnsight"
     hf = getattr(model, "original_model", None) if library == "transformer_lens" else model
-    if not (isinstance(hf, torch.nn.Module) and hasattr(hf, "get_output_embeddings")):
+    if not (isinstance(hf, nn.Module) and hasattr(hf, "get_output_embeddings")):
         raise PlanlensError(
             f"cannot use a {type(model).__name__} as a model: give a name, a folder, a Hugging Face model "
             "or a TransformerBridge around one"
@@ -136,11 +155,12 @@ def _unwrap(model: Any) -> tuple[Any, Any, Any, str | None]:
         with contextlib.suppress(PlanlensError):
             fresh = load_tokenizer(tokenizer.name_or_path, None)
             if fresh.get_vocab() == tokenizer.get_vocab():
-                fresh.chat_template, tokenizer = tokenizer.chat_template, fresh
+                fresh.chat_template = tokenizer.chat_template
+                tokenizer = fresh
     return model, hf, tokenizer, "transformer_lens"
 
 
-def _placement(device: str | None, device_map: Any) -> dict[str, Any]:
+def _placement(device: str | None, device_map: DeviceMap | None) -> dict[str, DeviceMap]:
     if device and device_map:
         raise PlanlensError("give device or device_map, not both")
     if device_map:

@@ -1,13 +1,13 @@
 """The check that every model passes when it loads: short cuts must agree with plain passes."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from torch import Tensor
 
 from planlens.layers import EMBED, FINAL_NORM
 from planlens.models.anatomy import Anatomy
-from planlens.models.engine.jobs import Job, Reading, Tap, make_job
+from planlens.models.engine.jobs import Reading, make_job
+from planlens.models.engine.types import Job, Result, Tap
 from planlens.prompts.tree import Prompt, Sharing, Tree
 
 
@@ -26,15 +26,15 @@ def check_taps(anatomy: Anatomy, parts: bool) -> list[Tap]:
     return [("resid", EMBED), *inner, ("resid", 0), *last, ("resid", FINAL_NORM)]
 
 
-def close(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> bool:
+def close(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
     tolerance = 1e-3 if dtype in (torch.float32, torch.float64) else 0.15
     return a.shape == b.shape and bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
 
 
-def agree(a: dict[str, Any], b: dict[str, Any], dtype: torch.dtype) -> bool:
-    return all(close(x, y, dtype) for x, y in zip(a["states"], b["states"], strict=True))
+def agree(a: list[Tensor], b: list[Tensor], dtype: torch.dtype) -> bool:
+    return all(close(x, y, dtype) for x, y in zip(a, b, strict=True))
 
 
-def adds_up(result: dict[str, Any], dtype: torch.dtype) -> bool:
+def adds_up(result: Result, dtype: torch.dtype) -> bool:
     before, attention, mlp, after = result["states"][:4]
     return before.shape == attention.shape == mlp.shape and close(before + attention + mlp, after, dtype)

@@ -3,18 +3,24 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from planlens.errors import PlanlensError
-from planlens.models.engine.jobs import Tap, edit_of, in_order
+from planlens.models.engine.jobs import edit_of, in_order, not_finite, require_finite
+from planlens.models.engine.types import Batch, Edit, Generated, Keywords, Tap
 from planlens.prompts.marks import Change
 from planlens.prompts.tree import Prompt
 
-Batch = dict[str, Any]
-Decoded = tuple[list[int], Any]  # one row's new ids, and its states or None
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# One row's new ids, its states if they were kept, and whether each step's logits were finite.
+Decoded = tuple[list[int], Float[Tensor, "step width"] | None, list[bool]]
 
 
 @dataclass(frozen=True)
@@ -48,15 +54,22 @@ class Written:
     states: np.ndarray | None = None  # [token, width]
 
     @classmethod
-    def of(cls, ids: list[int], states: Any, decoding: Decoding, eos: Sequence[int], tokenizer: Any) -> "Written":
+    def of(cls, row: Decoded, decoding: Decoding, eos: list[int], tokenizer: "PreTrainedTokenizerBase") -> "Written":
+        ids, states, finite = row
         ids = ids[: next((i for i, token in enumerate(ids) if token in eos), None)]
         finished = len(ids) < decoding.max_new_tokens
-        fed = len(ids) - (not finished)
+        fed = len(ids) - (not finished)  # the new tokens that went back into the model
         for count in range(1, len(ids) + 1):
             if decoding.until and decoding.until.search(tokenizer.decode(ids[:count])):
-                ids, finished, fed = ids[:count], True, count - 1
+                ids = ids[:count]
+                finished = True
+                fed = count - 1
                 break
+        if not all(finite[: 1 + fed]):  # later steps only keep the row in its batch
+            raise not_finite(f"the logits for new token {finite.index(False) + 1}")
         kept = None if states is None else states[1 : 1 + fed].float().numpy()
+        if kept is not None:
+            require_finite(kept, "the states at the new tokens")
         return cls(ids, decoding.cut(tokenizer.decode(ids)), finished, kept)
 
 
@@ -70,8 +83,9 @@ def like_lengths(prompts: Sequence[Prompt], new: int, tokens: int) -> list[list[
     return groups
 
 
-def make_batch(prompts: Sequence[Prompt], seeds: Sequence[int], decoding: Decoding, pad: int) -> Batch:
+def make_batch(prompts: Sequence[Prompt], seeds: Sequence[int], decoding: Decoding, eos: list[int]) -> Batch:
     """The prompts padded on the left, with a uniform draw for each token that they may write."""
+    pad = eos[0] if eos else 0
     ids = torch.full((len(prompts), max(len(prompt.ids) for prompt in prompts)), pad)
     mask = torch.zeros_like(ids)
     marked: dict[tuple[int, Change], np.ndarray] = {}  # a row of values for each position, and for new tokens
@@ -86,6 +100,9 @@ def make_batch(prompts: Sequence[Prompt], seeds: Sequence[int], decoding: Decodi
             rows[row, -1] = np.max(mark.rows) if mark.new else -1
     edits = [edit_of(key[1], marked[key]) for key in sorted(marked, key=lambda key: key[0])]
     draws = np.array([1 - np.random.default_rng(seed).random(decoding.max_new_tokens) for seed in seeds])
+    # Greedy decoding of the raw logits, whatever the checkpoint's own settings are.
+    greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+    ending: Keywords = {"max_new_tokens": decoding.max_new_tokens, "pad_token_id": pad, "eos_token_id": eos or None}
     return {
         "ids": ids,
         "mask": mask,
@@ -94,15 +111,22 @@ def make_batch(prompts: Sequence[Prompt], seeds: Sequence[int], decoding: Decodi
         "edits": [edit | {"rows": edit["rows"][:, :-1], "new": edit["rows"][:, -1]} for edit in edits],
         "tap": decoding.tap,
         "stops": in_order([edit["stop"] for edit in edits] + ([decoding.tap] if decoding.tap else [])),
+        "options": greedy | ending,
     }
 
 
 def rows_of(batch: Batch, rows: slice) -> Batch:
-    edits = [edit | {"rows": edit["rows"][rows], "new": edit["new"][rows]} for edit in batch["edits"]]
-    return batch | {name: batch[name][rows] for name in ("ids", "mask", "draws")} | {"edits": edits}
+    edits: list[Edit] = [edit | {"rows": edit["rows"][rows], "new": edit["new"][rows]} for edit in batch["edits"]]
+    return batch | {
+        "ids": batch["ids"][rows],
+        "mask": batch["mask"][rows],
+        "draws": batch["draws"][rows],
+        "edits": edits,
+    }
 
 
-def decoded(batch: Batch, ids: torch.Tensor, states: Sequence[torch.Tensor]) -> list[Decoded]:
-    """Each row of what `generate` gave. `states` has `[row, width]` for each step."""
-    by_row = torch.stack(list(states), 1).cpu() if states else [None] * len(ids)
-    return list(zip(ids[:, batch["ids"].shape[1] :].tolist(), by_row, strict=True))
+def decoded(batch: Batch, generated: Generated) -> list[Decoded]:
+    new_ids = generated["ids"][:, batch["ids"].shape[1] :].tolist()
+    states = torch.stack(generated["states"], 1).cpu() if generated["states"] else [None] * len(new_ids)
+    finite = torch.stack(generated["finite"], 1).tolist()
+    return list(zip(new_ids, states, finite, strict=True))

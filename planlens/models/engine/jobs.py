@@ -4,21 +4,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Int
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from planlens.errors import PlanlensError
 from planlens.hashing import digest
-from planlens.layers import EMBED, FINAL_NORM, Layer, layer_order
+from planlens.layers import EMBED, FINAL_NORM, layer_order
+from planlens.models.engine.types import Edit, Hide, Job, Pass, Result, Tap
 from planlens.prompts.marks import Change
 from planlens.prompts.tree import Tree
-
-Tap = tuple[str, Layer]  # a site and a layer
-Job = dict[str, Any]
-Pass = tuple[int, int, bool, bool]  # first node, one past the last, reads the cache, keeps the cache
-
 
 SITES = ("heads", "attn_out", "mlp_out", "resid")  # in the order that a block computes them
 FINAL: Tap = ("resid", FINAL_NORM)
@@ -30,21 +28,23 @@ class Reading:
 
     With `spans`, each head's attention to the tokens labelled 0 to `spans` − 1, for which the taps must hold the heads
     of every layer up to the last. With `writes`, what each part adds to the last tap along `onto`, or along the
-    difference of each pair of prompts.
+    difference of each pair of prompts, or with `vectors` whole: each then has a last axis of the model's width.
     """
 
     taps: list[Tap]
     spans: int = 0
     writes: bool = False
     onto: np.ndarray | None = None
+    vectors: bool = False
 
     @classmethod
-    def of_writes(cls, layer: int, onto: np.ndarray | None, spans: int) -> "Reading":
+    def of_writes(cls, layer: int, onto: np.ndarray | None, spans: int, vectors: bool = False) -> "Reading":
         inner: list[Tap] = [(site, number) for number in range(layer + 1) for site in SITES[:3]]
-        return cls([("resid", EMBED), *inner, ("resid", layer)], spans, True, onto)
+        return cls([("resid", EMBED), *inner, ("resid", layer)], spans, True, onto, vectors)
 
     def digest(self) -> str:
-        return digest(self.taps, self.spans, self.writes, None if self.onto is None else self.onto.tobytes())
+        onto = None if self.onto is None else self.onto.tobytes()
+        return digest(self.taps, self.spans, self.writes, onto, *(["vectors"] if self.vectors else []))
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,12 +100,13 @@ def in_order(taps: Iterable[Tap]) -> list[Tap]:
     )
 
 
-def tensor(values: Any) -> torch.Tensor:
+def tensor(values: ArrayLike) -> Int[Tensor, "..."]:
     return torch.from_numpy(np.asarray(values, dtype=np.int64))
 
 
-def edit_of(change: Change, rows: np.ndarray) -> dict[str, Any]:
+def edit_of(change: Change, rows: np.ndarray) -> Edit:
     """A change as the kernel takes it, with only the rows of values that it uses. A row of −1 stays −1."""
+    assert change.tap is not None
     used = np.unique(np.r_[0, rows[rows >= 0]])
     return {
         "kind": change.kind,
@@ -128,8 +129,9 @@ def make_job(
     """A pass ends at its last stop, which is the final norm if it scores or must leave a `whole` cache."""
     counts = [len(nodes) for nodes in tree.reads]
     score_nodes = np.unique(np.concatenate([nodes[:-1] for nodes in tree.scores]))
-    edits: list[dict[str, Any]] = []
-    hides, labels = [], np.zeros(len(tree) if reading.spans else 0)
+    edits: list[Edit] = []
+    hides: list[Hide] = []
+    labels = np.zeros(len(tree) if reading.spans else 0)
     for change, nodes, rows in tree.changes:
         if change.kind == "label":
             labels[nodes] = rows
@@ -148,6 +150,7 @@ def make_job(
         "spans": reading.spans,
         "writes": reading.writes,
         "onto": None if reading.onto is None else torch.from_numpy(reading.onto).float(),
+        "vectors": reading.vectors,
         "tokens": tensor(tree.tokens),
         "positions": tensor(tree.positions),
         "ends": tensor(tree.ends),
@@ -168,7 +171,7 @@ def sizes(trees: Sequence[Tree]) -> list[tuple[int, int]]:
     return [(len(tree.last), len(tree.pairs)) for tree in trees]
 
 
-def split_result(result: dict[str, Any], parts: Sequence[Sequence[int]]) -> Iterator[Readout]:
+def split_result(result: Result, reading: Reading, parts: Sequence[Sequence[int]]) -> Iterator[Readout]:
     """Part the result of a merged tree, given the `sizes` of the trees that went into it."""
     row = pair = 0
     for rows, pairs in parts:
@@ -181,10 +184,27 @@ def split_result(result: dict[str, Any], parts: Sequence[Sequence[int]]) -> Iter
             [values.numpy().astype(float) for values in result["divergences"][pair : pair + pairs]],
             {name: values[row : row + rows].numpy() for name, values in result["extras"].items()},
         )
-        if any(
-            (np.isnan(values) | np.isposinf(values)).any()
-            for values in [*taps, *readout.logprobs, *readout.extras.values()]
-        ):
-            raise PlanlensError("the model gave NaN or infinity: load it in float32 or bfloat16, not float16")
-        row, pair = row + rows, pair + pairs
+        for (site, layer), states in zip(reading.taps, taps, strict=False):
+            masked = site not in SITES  # a hook may hold attention scores, which are −inf where masked
+            require_finite(states, f"the states at {site}, layer {layer}", allow_minus_inf=masked)
+        for values in readout.logprobs:
+            require_finite(values, "the log-probabilities", allow_minus_inf=True)
+        for values in readout.divergences:
+            require_finite(values, "the KL divergences")
+        for name, values in readout.extras.items():
+            require_finite(values, f"the values of {name!r}")
+        row = row + rows
+        pair = pair + pairs
         yield readout
+
+
+def require_finite(values: np.ndarray, what: str, allow_minus_inf: bool = False) -> None:
+    if not (values < np.inf if allow_minus_inf else np.isfinite(values)).all():
+        raise not_finite(what)
+
+
+def not_finite(what: str) -> PlanlensError:
+    return PlanlensError(
+        f"{what} hold NaN or infinity. The likely causes are an edit that is too strong (lower its strength) "
+        "and float16 (load the model in float32 or bfloat16)"
+    )

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import DynamicCache
 
-from planlens.models.engine.jobs import Pass
+from planlens.models.engine.types import Nodes, Pass
 from planlens.prompts.tree import Tree
 
-_ROOT, _UNKNOWN = 0, -1  # slot 0 holds zeros, and also pads a batch
+_ROOT = 0  # this slot holds zeros, and also pads a batch
+_UNKNOWN = -1
 
 
 class Memory:
@@ -25,7 +27,7 @@ class Memory:
         self._used: set[int] = set()
         self._free: list[int] = []
         self._size = 1
-        self._pools: dict[tuple[int, str], torch.Tensor] = {}  # (layer, keys or values) → [head, slot, width]
+        self._pools: dict[tuple[int, str], Tensor] = {}  # (layer, keys or values) → [head, slot, width]
 
     def find(self, tokens: Sequence[int], parents: Sequence[int]) -> np.ndarray:
         """The slot of each node, given the index of its parent."""
@@ -51,7 +53,8 @@ class Memory:
     def store(self, slots: np.ndarray, cache: DynamicCache, places: np.ndarray) -> None:
         for number, layer in enumerate(cache.layers):
             for part in ("keys", "values") if layer.keys is not None else ():
-                new, pool = getattr(layer, part)[0], self._pools.get((number, part))
+                new = getattr(layer, part)[0]
+                pool = self._pools.get((number, part))
                 if pool is None or pool.shape[1] < self._size:
                     grown = new.new_zeros(len(new), self._size * 3 // 2, new.shape[2])
                     if pool is not None:
@@ -72,7 +75,9 @@ class Visit:
     """One tree's use of a memory: which of its nodes to compute, in which passes, after which keys."""
 
     def __init__(self, memory: Memory, tree: Tree) -> None:
-        self._memory, self._tree, self._parents = memory, tree, tree.parents()
+        self._memory = memory
+        self._tree = tree
+        self._parents = tree.parents()
         self._tokens = tree.keys.tolist()
         self._slots = memory.find(self._tokens, self._parents.tolist())
         # A last token that is not read has no use: a score comes from the token before it.
@@ -81,32 +86,36 @@ class Visit:
 
     def passes(self, chunk: int, spare_keys: int) -> list[Pass]:
         """Passes of at most `chunk` nodes. Masked keys still cost time, so a pass joins only so many paths."""
-        nodes, positions = np.flatnonzero(self._wanted), self._tree.positions
+        nodes = np.flatnonzero(self._wanted)
+        positions = self._tree.positions
         if not len(nodes):
             return []
         shared = np.minimum.reduceat(positions[: nodes[-1] + 1], np.r_[0, nodes[:-1] + 1])
         starts: list[int] = []
-        count, keys, limit = chunk, 0, self._tree.depth + spare_keys
+        count = chunk
+        keys = 0
+        limit = self._tree.depth + spare_keys
         for node, depth, common in zip(nodes.tolist(), (positions[nodes] + 1).tolist(), shared.tolist(), strict=True):
-            count, keys = count + 1, keys + depth - common
+            count = count + 1
+            keys = keys + depth - common
             if count > chunk or keys > limit:
                 starts.append(node)
-                count, keys = 1, depth
+                count = 1
+                keys = depth
         return [(start, stop, True, True) for start, stop in zip(starts, [*starts[1:], len(positions)], strict=True)]
 
-    def recall(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor, DynamicCache]:
+    def recall(self, start: int, stop: int) -> tuple[Nodes, Nodes, DynamicCache]:
         """The nodes of a pass, the nodes that they attend to, and a cache of the earlier ones."""
         inside = np.zeros(len(self._tree), bool)
         inside[start:stop] = self._wanted[start:stop]
         before = np.r_[0, np.cumsum(inside)]
-        nodes, past = np.flatnonzero(inside), np.flatnonzero((before[self._tree.ends] > before[:-1]) & ~inside)
-        return (
-            torch.from_numpy(nodes),
-            torch.from_numpy(np.r_[past, nodes]),
-            self._memory.cache(self._slots[past][None]),
-        )
+        leads_inside = before[self._tree.ends] > before[:-1]
+        nodes = np.flatnonzero(inside)
+        past = np.flatnonzero(leads_inside & ~inside)
+        cache = self._memory.cache(self._slots[past][None])
+        return torch.from_numpy(nodes), torch.from_numpy(np.r_[past, nodes]), cache
 
-    def remember(self, nodes: torch.Tensor, cache: DynamicCache) -> None:
+    def remember(self, nodes: Nodes, cache: DynamicCache) -> None:
         places = np.flatnonzero(self._slots[nodes.numpy()] == _UNKNOWN)
         new = nodes.numpy()[places]
         for node, parent in zip(new.tolist(), self._parents[new].tolist(), strict=True):

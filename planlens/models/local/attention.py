@@ -5,10 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
+import einops
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-# Given queries, keys and values as [head, position, width], an additive bias and a scale, it gives the heads' output.
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]
+Heads = Float[Tensor, "head position width"]
+Kernel = Callable[[Heads, Heads, Heads, Tensor, float], Heads]  # queries, keys, values, an additive bias and a scale
 
 _SHORTEST = 32  # rows: a shorter branch shares its neighbour's keys
 
@@ -17,12 +20,12 @@ _SHORTEST = 32  # rows: a shorter branch shares its neighbour's keys
 class Branch:
     """Neighbouring rows, and the `keys` that any of them sees. Each block is some rows, their part of those, a bias."""
 
-    keys: torch.Tensor | slice
-    blocks: list[tuple[slice, slice, torch.Tensor]]
+    keys: Tensor | slice
+    blocks: list[tuple[slice, slice, Tensor]]
 
 
-def branches_of(mask: torch.Tensor, rows: int, repeats: int) -> list[Branch]:
-    """Cut an additive `[row, key]` mask into blocks of at most `rows`, with each bias stacked `repeats` times."""
+def branches_of(mask: Float[Tensor, "row key"], rows: int, repeats: int) -> list[Branch]:
+    """Cut an additive mask into blocks of at most `rows`, with each bias stacked `repeats` times."""
     seen = mask > torch.finfo(mask.dtype).min
     cuts = [0]
     for row in (torch.nonzero(seen.sum(1).diff() < -_SHORTEST)[:, 0] + 1).tolist():  # where the tree turns back
@@ -30,7 +33,8 @@ def branches_of(mask: torch.Tensor, rows: int, repeats: int) -> list[Branch]:
             cuts.append(row)
     branches = []
     for first, stop in pairwise([*cuts, len(mask)]):
-        keys, blocks = torch.nonzero(seen[first:stop].any(0))[:, 0], []
+        keys = torch.nonzero(seen[first:stop].any(0))[:, 0]
+        blocks = []
         edges = torch.linspace(first, stop, math.ceil((stop - first) / rows) + 1).round().int().tolist()
         for block in map(slice, edges, edges[1:]):
             part = _bounds(torch.nonzero(seen[block].any(0)[keys])[:, 0])
@@ -40,10 +44,8 @@ def branches_of(mask: torch.Tensor, rows: int, repeats: int) -> list[Branch]:
     return branches
 
 
-def attend(
-    branches: list[Branch], query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, kernel: Kernel
-) -> torch.Tensor:
-    """One sequence's attention, as `[head, row, width]`."""
+def attend(branches: list[Branch], query: Heads, key: Heads, value: Heads, scale: float, kernel: Kernel) -> Heads:
+    """One sequence's attention."""
     output = query.new_empty(query.shape[1], len(query), value.shape[-1]).transpose(0, 1)
     for branch in branches:
         keys, values = (
@@ -55,14 +57,12 @@ def attend(
     return output
 
 
-def fused(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor, scale: float
-) -> torch.Tensor:
+def fused(query: Heads, key: Heads, value: Heads, bias: Tensor, scale: float) -> Heads:
     """PyTorch's kernel. Heads that share their keys go in as one longer head, so the bias must be stacked for them."""
-    stacked = query.reshape(1, len(key), -1, query.shape[-1])
+    stacked = einops.rearrange(query, "(shared group) row width -> 1 shared (group row) width", shared=len(key))
     output = torch.nn.functional.scaled_dot_product_attention(stacked, key[None], value[None], bias, scale=scale)
-    return output.reshape(*query.shape[:2], -1)
+    return einops.rearrange(output, "1 shared (group row) width -> (shared group) row width", row=query.shape[1])
 
 
-def _bounds(indices: torch.Tensor) -> slice:
+def _bounds(indices: Tensor) -> slice:
     return slice(int(indices[0]), int(indices[-1]) + 1)

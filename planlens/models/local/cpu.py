@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from planlens.models.local import attention
+from planlens.models.local.attention import Heads
+from planlens.models.local.internals import has_onednn_linear, onednn_linear
 
 _SCORES = 300_000  # attention scores that fit a core's cache
 _STACKED_ROWS = 384  # in a block for the fused kernel
@@ -56,7 +59,7 @@ def _prefers_onednn() -> bool:
     except OSError:
         return False
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return amd and wide and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return amd and wide and has_onednn_linear()
 
 
 class _Tuned(TorchFunctionMode):
@@ -66,7 +69,7 @@ class _Tuned(TorchFunctionMode):
         super().__init__()
         self._onednn = onednn
         # The layers of a pass share a mask, or with sliding windows two. Each is kept, so that its id stays its own.
-        self._cut: dict[tuple[int, int], tuple[torch.Tensor, list[attention.Branch]]] = {}
+        self._cut: dict[tuple[int, int], tuple[Tensor, list[attention.Branch]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -74,18 +77,21 @@ class _Tuned(TorchFunctionMode):
             x, weight, bias = args
             plain = type(weight) is torch.nn.Parameter and x.dtype == weight.dtype == torch.float32
             if plain and x.is_cpu and weight.is_cpu and x.numel():
-                return _product(x.contiguous(), weight, bias)
+                return onednn_linear(x.contiguous(), weight, bias)
         if func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3 and _suits(*args, **kwargs):
             return self._attention(kwargs["attn_mask"], kwargs.get("scale"), *(x[0] for x in args))[None]
         return func(*args, **kwargs)
 
-    def _attention(self, mask: Any, scale: float | None, query: Any, key: Any, value: Any) -> Any:
+    def _attention(self, mask: Tensor, scale: float | None, query: Heads, key: Heads, value: Heads) -> Heads:
         kernel: attention.Kernel
         if self._onednn and query.dtype == torch.float32 and _SCORES // key.shape[1] >= _FEWEST_ROWS:
-            kernel, rows, repeats = _onednn_attention, _SCORES // key.shape[1], 1
+            kernel = _onednn_attention
+            rows = _SCORES // key.shape[1]
+            repeats = 1
         else:
             repeats = len(query) // len(key)
-            kernel, rows = attention.fused, max(1, _STACKED_ROWS // repeats)
+            kernel = attention.fused
+            rows = max(1, _STACKED_ROWS // repeats)
         if (name := (id(mask), repeats)) not in self._cut:
             self._cut = dict(list(self._cut.items())[-1:])
             self._cut[name] = mask, attention.branches_of(mask[0, 0], rows, repeats)
@@ -93,19 +99,16 @@ class _Tuned(TorchFunctionMode):
         return attention.attend(self._cut[name][1], query, key, value, scale, kernel)
 
 
-def _onednn_attention(query: Any, key: Any, value: Any, bias: Any, scale: float) -> torch.Tensor:
-    outputs, group = [], len(query) // len(key)
+def _onednn_attention(query: Heads, key: Heads, value: Heads, bias: Tensor, scale: float) -> Heads:
+    outputs = []
+    group = len(query) // len(key)
     for head, rows in enumerate(query * scale):
-        scores = _product(rows.contiguous(), key[head // group].contiguous()).add_(bias)
-        outputs.append(_product(scores.softmax(-1), value[head // group].contiguous().T))
+        scores = onednn_linear(rows.contiguous(), key[head // group].contiguous()).add_(bias)
+        outputs.append(onednn_linear(scores.softmax(-1), value[head // group].contiguous().T))
     return torch.stack(outputs)
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-def _suits(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> bool:
+def _suits(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: object) -> bool:
     """One sequence of some length, under one additive mask."""
     if attn_mask is None or query.dim() != 4 or any(options.get(name) for name in {*options} - {"scale", "enable_gqa"}):
         return False

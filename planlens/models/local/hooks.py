@@ -4,43 +4,44 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
+from jaxtyping import Int
+from torch import Tensor, nn
 
 from planlens.models.engine.shipped.editing import primary, with_primary
+from planlens.models.engine.types import Keywords, Output, Stream
 
-See = Callable[[Any], Any]  # is shown a value, and gives another in its place or None
+See = Callable[[Tensor], Tensor | None]  # is shown a value, and gives another in its place or None
 
 
-def attach_to(model: Any, path: str, side: str, see: See) -> Callable[[], None]:
+def attach_to(model: nn.Module, path: str, side: str, see: See) -> Callable[[], None]:
     """Attach `see`, and give the function that removes it."""
 
-    def after(module: Any, args: Any, output: Any) -> Any:
+    def after(module: nn.Module, args: tuple[Any, ...], output: Output) -> Output | None:
         new = see(primary(output))
         return None if new is None else with_primary(output, new)
 
-    def before(module: Any, args: Any, kwargs: Any) -> Any:
+    def before(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords] | None:
         new = see(args[0] if args else kwargs["hidden_states"])
-        return None if new is None else ((new, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": new})
+        if new is None:
+            return None
+        return ((new, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": new})
 
     module = model.get_submodule(path)
-    handle = (
-        module.register_forward_hook(after)
-        if side == "output"
-        else module.register_forward_pre_hook(before, with_kwargs=True)
-    )
-    return handle.remove
+    if side == "output":
+        return module.register_forward_hook(after).remove
+    return module.register_forward_pre_hook(before, with_kwargs=True).remove
 
 
 @contextlib.contextmanager
-def only_at(model: Any, path: str, rows: torch.Tensor) -> Iterator[None]:
+def only_at(model: nn.Module, path: str, rows: Int[Tensor, "row"]) -> Iterator[None]:
     """Have a module that treats each position alone work on these rows, and give zeros at the others."""
     lengths = []
 
-    def narrow(value: torch.Tensor) -> torch.Tensor:
+    def narrow(value: Stream) -> Stream:
         lengths.append(value.shape[1])
         return value[:, rows.to(value.device)]
 
-    def widen(value: torch.Tensor) -> torch.Tensor:
+    def widen(value: Stream) -> Stream:
         return value.new_zeros(len(value), lengths.pop(), value.shape[2]).index_copy_(1, rows.to(value.device), value)
 
     with contextlib.ExitStack() as hooks:

@@ -10,21 +10,26 @@ import contextlib
 import copy
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from jaxtyping import Float
+from torch import Tensor, nn
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from planlens.errors import PlanlensError
 from planlens.layers import EMBED, FINAL_NORM, Layer
 from planlens.models import selfcheck
-from planlens.models.engine.decoding import Batch, Decoded, decoded
-from planlens.models.engine.jobs import FINAL, SITES, Job, Tap
+from planlens.models.engine.jobs import FINAL, SITES
 from planlens.models.engine.shipped import editing, finishing
+from planlens.models.engine.types import Batch, Forward, Generated, Job, Keywords, PassOutput, Result, Step, Stream, Tap
+from planlens.models.local import internals
 from planlens.models.local.hooks import See, attach_to, only_at
-from planlens.models.local.model import Forward, LocalModel, fingerprint, has_user_hooks
+from planlens.models.local.internals import has_user_hooks
+from planlens.models.local.model import LocalModel, fingerprint
 
 _HOOK_NAMES = {
     "resid": "blocks.{layer}.hook_out",
@@ -35,6 +40,7 @@ _HOOK_NAMES = {
     FINAL_NORM: "ln_final.hook_out",
 }
 _TRY_NNSIGHT = 'load it with backend="nnsight" (--backend nnsight)'
+_Attach = Callable[[Tap, See], Callable[[], None]]  # gives the function that detaches
 
 
 class _AllRead(Exception):
@@ -43,13 +49,13 @@ class _AllRead(Exception):
 
 class LensModel(LocalModel):
     backend = "transformer_lens"
-    _bridge: Any = None
+    _wrapped: TransformerBridge
 
     @property
-    def wrapped(self) -> Any:
+    def wrapped(self) -> TransformerBridge:
         self.ready()
         self._lent = True
-        return self._bridge
+        return self._wrapped
 
     def layers(self, site: str, layers: Any) -> list[Layer]:
         if site in SITES or "hook_" not in site:
@@ -63,7 +69,7 @@ class LensModel(LocalModel):
             raise PlanlensError(f"{site} is one place: leave out layers, or write {{layer}} for its number")
         self.ready()
         for layer in resolved:
-            if _hook_name((site, layer)) not in self._bridge.hook_dict:
+            if _hook_name((site, layer)) not in self._wrapped.hook_dict:
                 raise PlanlensError(
                     f"{self.name} has no hook {_hook_name((site, layer))!r}: see model.wrapped.hook_dict"
                 )
@@ -72,31 +78,31 @@ class LensModel(LocalModel):
     def _open(self) -> None:
         loaded = self._load()
         self._lent = isinstance(loaded, TransformerBridge)  # whether the user has had the bridge in their hands
-        hf = loaded.original_model if self._lent else loaded
+        hf: PreTrainedModel = loaded.original_model if self._lent else loaded
         self._load = lambda: hf
         super()._open()
-        self._bridge = loaded if self._lent else _bridge_on_twin(hf, self.tokenizer, self.name)
+        self._wrapped = loaded if self._lent else _bridge_on_twin(hf, self.tokenizer, self.name)
         self._axes: dict[str, list[int]] = {}
         self._own_weights = self._bridge_weights()
 
     def _bridge_weights(self) -> str:
         """A fingerprint of the weights that the bridge does not share with the untouched model."""
         shared = {id(weight) for weight in self._hf.parameters()}
-        own = [w for w in self._bridge.original_model.parameters() if id(w) not in shared and not w.is_meta]
+        own = [w for w in self._wrapped.original_model.parameters() if id(w) not in shared and not w.is_meta]
         return fingerprint(own)
 
-    def _modules(self) -> list[torch.nn.Module]:
-        return [*self._hf.modules(), *(self._bridge.modules() if self._lent else ())]
+    def _modules(self) -> list[nn.Module]:
+        return [*self._hf.modules(), *(self._wrapped.modules() if self._lent else ())]
 
-    def _active(self) -> Any:
-        changed = self._lent and (has_user_hooks(self._bridge.modules()) or self._bridge_weights() != self._own_weights)
-        return self._bridge.original_model if changed else self._hf
+    def _active(self) -> PreTrainedModel:
+        changed = self._lent and (
+            has_user_hooks(self._wrapped.modules()) or self._bridge_weights() != self._own_weights
+        )
+        return self._wrapped.original_model if changed else self._hf
 
     def _through_bridge(self, taps: list[Tap]) -> bool:
-        sites = {site for site, _ in taps} - {"resid"}
-        needed = self._is_ready and any(not (self._decomposes and self._anatomy.inner.get(s)) for s in sites)
-        bridged = needed or self._active() is self._bridge.original_model
-        if bridged and self._hf is not self._bridge.original_model and has_user_hooks(self._hf.modules()):
+        bridged = bool(self._lacking_sites(taps)) or self._active() is self._wrapped.original_model
+        if bridged and self._hf is not self._wrapped.original_model and has_user_hooks(self._hf.modules()):
             raise PlanlensError(
                 "this needs TransformerLens, which does not see the hooks on the Hugging Face model: "
                 "put them on model.wrapped"
@@ -104,19 +110,20 @@ class LensModel(LocalModel):
         return bridged
 
     def _chunk_tokens(self, taps: list[Tap]) -> int:
-        eager = self._through_bridge(taps) or self._hf.config._attn_implementation == "eager"
+        eager = self._through_bridge(taps) or internals.attention_implementation(self._hf.config) == "eager"
         return self._chunk or super()._chunk_tokens(taps) // (4 if eager else 1)
 
-    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Result, Result, Sequence[Tensor]]:
         results = super()._check_runs(plain, tuned)
-        if self._hf is not self._bridge.original_model and not has_user_hooks(self._hf.modules()):
+        if self._hf is not self._wrapped.original_model and not has_user_hooks(self._hf.modules()):
             kept = [i for i, (site, _) in enumerate(tuned["taps"]) if site == "resid"]
-            job = tuned | {key: [tuned["taps"][i] for i in kept] for key in ("taps", "stops")}
+            taps = [tuned["taps"][i] for i in kept]
+            job = tuned | {"taps": taps, "stops": taps}
             try:
                 seen = self._execute(job, self._bridge_forward(job))[0]
             except (RuntimeError, TypeError, ValueError) as error:
                 raise PlanlensError(f"TransformerLens cannot run {self.name} ({error}): {_TRY_NNSIGHT}") from error
-            if not selfcheck.agree(seen, {"states": [results[1]["states"][i] for i in kept]}, self._dtype):
+            if not selfcheck.agree(seen["states"], [results[1]["states"][i] for i in kept], self._dtype):
                 raise PlanlensError(f"TransformerLens and Hugging Face disagree on {self.name}: {_TRY_NNSIGHT}")
         return results
 
@@ -129,7 +136,7 @@ class LensModel(LocalModel):
             return forward
         mlp = f"{self._anatomy.blocks}.{self.n_layers - 1 if last == FINAL_NORM else last}.{self._anatomy.mlp}"
 
-        def trimmed(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
+        def trimmed(step: Step, inputs: Keywords) -> PassOutput:
             """No attention follows the last MLP of a pass, so only the rows that are read need it."""
             rows = torch.cat([step["picks"], step["score_picks"], torch.tensor([0])]).unique()  # never none
             with only_at(self._hf, mlp, rows):
@@ -143,38 +150,33 @@ class LensModel(LocalModel):
     def _bridge_forward(self, job: Job) -> Forward:
         axes = {tap: self._position_axes(_hook_name(tap)) for tap in job["taps"] if tap[0] not in SITES}
 
-        def pick(tap: Tap, step: dict[str, Any], value: Any) -> Any:
+        def pick(tap: Tap, step: Step, value: Tensor) -> Tensor:
             query, *key = axes.get(tap, [1])
             rows = value.movedim(query, 1)[0, step["picks"]]
             if key:
                 return _by_position(job, step, rows, 0.0 if "pattern" in tap[0] else -torch.inf)
             return rows.flatten(1) if tap[0] == "heads" else rows
 
-        return _hooked(self._bridge.original_model, job, self._attach_to_bridge, pick)
+        return _hooked(self._wrapped.original_model, job, self._attach_to_bridge, pick)
 
     def _attach_to_bridge(self, tap: Tap, see: See) -> Callable[[], None]:
         name = _hook_name(tap)
-        if name not in self._bridge.hook_dict:
+        if name not in self._wrapped.hook_dict:
             raise PlanlensError(f"{self.name} has no hook {name!r}: {_TRY_NNSIGHT}, or read another site")
-        point = self._bridge.hook_dict[name]
+        point = self._wrapped.hook_dict[name]
         handle = point.add_hook(lambda value, hook: see(value))
-
-        def detach() -> None:
-            handle.hook.remove()
-            point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
-
-        return detach
+        return functools.partial(internals.remove_lens_hook, point, handle)
 
     def _position_axes(self, name: str) -> list[int]:
         """The axes of a hook's value that grow with the input, found by running two lengths."""
         if name not in self._axes:
-            shapes: list[Any] = []
+            shapes: list[torch.Size] = []
             detach = self._attach_to_bridge((name, name), lambda value: shapes.append(value.shape))
             try:
                 with self._running():
                     for length in (2, 3):
                         ids = torch.ones(1, length, dtype=torch.long, device=self._device)
-                        self._bridge.original_model(input_ids=ids)
+                        self._wrapped.original_model(input_ids=ids)
             finally:
                 detach()
             if len(shapes) != 2:
@@ -188,39 +190,41 @@ class LensModel(LocalModel):
             self._axes[name] = axes
         return self._axes[name]
 
-    def _decode(self, batch: Batch, options: dict[str, Any]) -> list[Decoded]:
-        bridged, setup = self._through_bridge(batch["stops"]), self._setup
-        model, attach = (self._bridge.original_model, self._attach_to_bridge) if bridged else (self._hf, self._attach)
-        states, written = [], 0
+    def _decode(self, batch: Batch) -> Generated:
+        bridged = self._through_bridge(batch["stops"])
+        setup = self._setup
+        model, attach = (self._wrapped.original_model, self._attach_to_bridge) if bridged else (self._hf, self._attach)
+        states: list[Tensor] = []
+        finite: list[Tensor] = []  # one for each step so far
 
-        def see(stop: Tap, value: Any) -> Any:
-            new = editing.edited(value, editing.decoding_edits(batch, stop, written, value.shape[1]))
+        def see(stop: Tap, value: Stream) -> Stream | None:
+            new = editing.edited(value, editing.decoding_edits(batch, stop, len(finite), value.shape[1]))
             if stop == batch["tap"]:
                 states.append((value if new is None else new)[:, -1].flatten(1).clone())
             return new
 
-        def sample(raw: Any) -> Any:
-            nonlocal written
-            written += 1
-            return finishing.force_sample(raw, setup, batch["temperature"], batch["draws"][:, written - 1])
+        def sample(raw: Stream) -> Stream:
+            draws = batch["draws"][:, len(finite)]
+            finite.append(finishing.can_choose(raw, setup))
+            return finishing.force_sample(raw, setup, batch["temperature"], draws)
 
         with contextlib.ExitStack() as hooks:
             for stop in batch["stops"]:
                 hooks.callback(attach(stop, functools.partial(see, stop)))
             hooks.callback(attach_to(model, self._anatomy.unembed, "output", sample))
-            ids, mask = batch["ids"].to(self._device), batch["mask"].to(self._device)
-            return decoded(batch, model.generate(input_ids=ids, attention_mask=mask, **options), states)
+            inputs = {"input_ids": batch["ids"].to(self._device), "attention_mask": batch["mask"].to(self._device)}
+            return {"ids": model.generate(**inputs, **batch["options"]), "states": states, "finite": finite}
 
 
-def _hooked(model: Any, job: Job, attach: Callable[..., Any], pick: Callable[..., Any]) -> Forward:
+def _hooked(model: nn.Module, job: Job, attach: _Attach, pick: Callable[[Tap, Step, Tensor], Tensor]) -> Forward:
     """A forward for the kernel that edits and reads with hooks, and ends as soon as it has read all it needs."""
     needed = {*job["taps"]} | {*job["stops"]} & {FINAL}
 
-    def forward(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
-        read: dict[Tap, Any] = {}
+    def forward(step: Step, inputs: Keywords) -> PassOutput:
+        read: dict[Tap, Tensor] = {}
         finals = []
 
-        def see(stop: Tap, value: Any) -> Any:
+        def see(stop: Tap, value: Stream) -> Stream | None:
             seen, new = editing.at_stop(step, stop, value)
             if stop == FINAL:
                 finals.append(seen[0, step["score_picks"]])
@@ -240,9 +244,10 @@ def _hooked(model: Any, job: Job, attach: Callable[..., Any], pick: Callable[...
     return forward
 
 
-def _by_position(job: Job, step: dict[str, Any], rows: torch.Tensor, fill: float) -> torch.Tensor:
+def _by_position(job: Job, step: Step, rows: Float[Tensor, "read ... key"], fill: float) -> Tensor:
     """Rows of attention, with the pass's keys put back at their positions in each row's own prompt."""
-    keys, rows = step["keys"], rows.float().cpu()
+    keys = step["keys"]
+    rows = rows.float().cpu()
     placed = torch.full((*rows.shape[:-1], int(job["positions"].max()) + 1), fill)
     for row, node in enumerate(step["nodes"][step["picks"]]):
         visible = (keys <= node) & (job["ends"][keys] > node)
@@ -256,15 +261,12 @@ def _hook_name(tap: Tap) -> str:
     return name.replace("{layer}", str(layer))
 
 
-def _bridge_on_twin(model: Any, tokenizer: Any, name: str) -> Any:
+def _bridge_on_twin(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str) -> TransformerBridge:
     shared: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     for module in model.modules():
-        for hooks in (module._forward_hooks, module._forward_pre_hooks):
+        for hooks in internals.hook_tables(module):
             shared[id(hooks)] = type(hooks)()  # the user's hooks stay on the user's model
-        placement = getattr(module, "_hf_hook", None)
-        for hook in getattr(placement, "hooks", [placement]):
-            if (offloaded := getattr(hook, "weights_map", None)) is not None:
-                shared[id(offloaded)] = offloaded
+        shared |= {id(weights): weights for weights in internals.offloaded_weights(module)}
     try:
         twin = copy.deepcopy(model, shared)
         bridge = build_bridge_from_module(

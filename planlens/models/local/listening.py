@@ -10,31 +10,35 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Int
+from torch import Tensor, nn
 
 from planlens.errors import PlanlensError
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import eos_ids
-from planlens.models.engine.jobs import Tap
+from planlens.models.engine.types import Keywords, Stream, Tap
 from planlens.models.local.hooks import attach_to
 from planlens.models.local.model import weights_digest
 
 # With these, a row of one pass is not the same sequence as that row of the next.
 _UNFOLLOWABLE = ("num_beams", "assistant_model", "prompt_lookup_num_tokens", "prefill_chunk_size", "guidance_scale")
-_KNOWN: weakref.WeakKeyDictionary[Any, tuple[Anatomy, dict[str, Any]]] = weakref.WeakKeyDictionary()
+_KNOWN: weakref.WeakKeyDictionary[nn.Module, tuple[Anatomy, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 class Listener:
     """Keeps the last position's state in each pass, and the token that it belongs to."""
 
     def __init__(self, model: Any) -> None:
-        self._outer, self._hf = model, getattr(model, "original_model", model)
+        self._outer = model
+        self._hf = getattr(model, "original_model", model)
         if not all(hasattr(self._hf, name) for name in ("named_modules", "get_output_embeddings")):
             raise PlanlensError(
                 f"cannot attach to a {type(model).__name__}: give the Hugging Face model or the TransformerBridge "
                 "whose generate you call. In planlens's own loop, give the Agent a companion"
             )
         if self._hf not in _KNOWN:
-            hf, text = self._hf, self._hf.config.get_text_config()
+            hf = self._hf
+            text = self._hf.config.get_text_config()
             known = {"model": hf.config.name_or_path or type(hf).__name__, "blocks": text.num_hidden_layers}
             known |= {"width": text.hidden_size, "precision": str(hf.dtype).removeprefix("torch.")}
             whole = model is hf and not any(weight.is_meta for weight in hf.parameters())
@@ -45,7 +49,8 @@ class Listener:
 
     @contextlib.contextmanager
     def listening(self, tap: Tap) -> Iterator[None]:
-        own, generate = vars(self._outer).get("generate"), self._outer.generate
+        own = vars(self._outer).get("generate")
+        generate = self._outer.generate
 
         @functools.wraps(generate)
         def restarting(*arguments: Any, **options: Any) -> Any:
@@ -70,7 +75,7 @@ class Listener:
         fed = torch.stack(self._ids[1:], 1).cpu().numpy() if states.shape[1] else np.empty((len(states), 0))
         return [rows[: np.r_[np.isin(ids, self._ends), True].argmax()] for rows, ids in zip(states, fed, strict=True)]
 
-    def _restart(self, options: dict[str, Any]) -> None:
+    def _restart(self, options: Keywords) -> None:
         config = options.get("generation_config") or getattr(self._hf, "generation_config", None)
         given = {name: options.get(name, getattr(config, name, None)) for name in (*_UNFOLLOWABLE, "pad_token_id")}
         for name in _UNFOLLOWABLE:
@@ -79,18 +84,18 @@ class Listener:
         tokenizer = getattr(self._outer, "tokenizer", None)
         own = options.get("eos_token_id")
         ends = eos_ids(config, self._hf.config, tokenizer) if own is None else torch.as_tensor(own).ravel().tolist()
-        self._ends: list[Any] = ends + [given["pad_token_id"]] * (given["pad_token_id"] is not None)
-        self._states: list[torch.Tensor] = []
+        self._ends: list[int] = ends if given["pad_token_id"] is None else [*ends, given["pad_token_id"]]
+        self._states: list[Tensor] = []
         self._ids: list[Any] = []
         self._is_over = False
-        self._last: torch.Tensor | None = None
+        self._last: Tensor | None = None
 
-    def _see_ids(self, ids: torch.Tensor) -> None:
+    def _see_ids(self, ids: Int[Tensor, "row ..."]) -> None:
         start = time.perf_counter()
         self._last = ids[:, -1].clone() if ids.dim() == 2 else self._last
         self.seconds += time.perf_counter() - start
 
-    def _see_state(self, value: torch.Tensor) -> None:
+    def _see_state(self, value: Stream) -> None:
         if self._is_over:
             return
         start = time.perf_counter()

@@ -5,36 +5,55 @@ import functools
 import re
 import uuid
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PretrainedConfig, PreTrainedTokenizerBase
 
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import Model, Progress, eos_ids
-from planlens.models.engine.decoding import Batch, Decoded, Decoding
-from planlens.models.engine.jobs import Job, Reading, Readout, Tap, batches, make_job, sizes, split_result
+from planlens.models.engine.decoding import Decoded, Decoding, decoded
+from planlens.models.engine.jobs import Reading, Readout, batches, make_job, sizes, split_result
 from planlens.models.engine.memory import Memory, Visit
 from planlens.models.engine.shipped import finishing, kernel
+from planlens.models.engine.types import (
+    Batch,
+    Forward,
+    Generated,
+    Job,
+    Keywords,
+    Nodes,
+    PassOutput,
+    Result,
+    Setup,
+    Step,
+    Tap,
+)
 from planlens.models.local.cpu import tuned_cpu
+from planlens.models.local.internals import adapter_switches, has_user_hooks, saved_buffers
 from planlens.prompts.template import Template
 from planlens.prompts.tree import Prompt, Sharing, Tree, common_prefix
 
-Forward = Callable[[dict[str, Any], dict[str, Any]], Any]  # see kernel.run_job
+if TYPE_CHECKING:  # importing it takes seconds
+    from transformers import PreTrainedModel
 
-_CPU_CHUNK, _GPU_CHUNK = 1024, 2048
-_LIBRARIES = ("transformers.", "transformer_lens.model_bridge.", "nnsight.", "accelerate.")
+_CPU_CHUNK = 1024
+_GPU_CHUNK = 2048
 
 
 class LocalModel(Model):
-    _hf: Any
+    _hf: "PreTrainedModel"
 
-    def __init__(self, name: str, config: Any, template: Template, chunk: int | None, load: Callable[[], Any]) -> None:
+    def __init__(
+        self, name: str, config: PretrainedConfig, template: Template, chunk: int | None, load: Callable[[], nn.Module]
+    ) -> None:
         super().__init__(name, config, template, chunk)
         self._load = load
 
@@ -42,7 +61,7 @@ class LocalModel(Model):
     def _forward(self, job: Job) -> Forward: ...
 
     @abstractmethod
-    def _decode(self, batch: Batch, options: dict[str, Any]) -> list[Decoded]:
+    def _decode(self, batch: Batch) -> Generated:
         """Hugging Face's `generate` on one batch."""
 
     def _open(self) -> None:
@@ -50,11 +69,11 @@ class LocalModel(Model):
         self._anatomy = Anatomy.of(self._hf)
         self._eos = eos_ids(self._hf.config, getattr(self._hf, "generation_config", None))
 
-    def _modules(self) -> list[torch.nn.Module]:
+    def _modules(self) -> list[nn.Module]:
         """Every module that a pass may go through."""
         return list(self._hf.modules())
 
-    def _active(self) -> Any:
+    def _active(self) -> "PreTrainedModel":
         """The Hugging Face model that gives the logits."""
         return self._hf
 
@@ -68,7 +87,7 @@ class LocalModel(Model):
         return torch.device("cpu") if device.type == "meta" else device  # offloaded: Accelerate moves inputs
 
     @property
-    def _setup(self) -> dict[str, Any]:
+    def _setup(self) -> Setup:
         return self._anatomy.setup(self.config, self._dtype, self._device)
 
     def _chunk_tokens(self, taps: list[Tap]) -> int:
@@ -104,14 +123,19 @@ class LocalModel(Model):
                 module.training = True
 
     def _execute(
-        self, job: Job, forward: Forward, cache: Any = None, held: Any = None, visit: Visit | None = None
-    ) -> tuple[Any, Any, Any]:
+        self,
+        job: Job,
+        forward: Forward,
+        cache: DynamicCache | None = None,
+        held: Nodes | None = None,
+        visit: Visit | None = None,
+    ) -> tuple[Result, DynamicCache | None, Nodes | None]:
         setup = self._setup
         with self._running(job["packed"]):
             result, cache, held = kernel.run_job(job, setup, forward, cache, held, visit)
             return result | finishing.finish_job(job, setup, result, self._active().get_submodule), cache, held
 
-    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Result, Result, Sequence[Tensor]]:
         results = [self._execute(job, self._forward(job))[0] for job in (plain, tuned)]
         start, stop, *_ = plain["passes"][0]
         with self._running():
@@ -124,10 +148,11 @@ class LocalModel(Model):
     ) -> Iterator[Readout]:
         if memory is not None and self.takes_masks():
             for tree in trees:
-                yield from split_result(self._visit(tree, reading, memory)[0], sizes([tree]))
+                yield from split_result(self._visit(tree, reading, memory)[0], reading, sizes([tree]))
                 progress(len(tree))
             return
-        sharing, chunk = self._sharing, self._chunk_tokens(reading.taps)
+        sharing = self._sharing
+        chunk = self._chunk_tokens(reading.taps)
         if has_user_hooks(self._modules()):
             sharing = "none"
             warn("the model has hooks on it, so each prompt runs whole and alone, as a hook expects: slower")
@@ -136,40 +161,37 @@ class LocalModel(Model):
             forward = _reporting(self._forward(job), progress, sum(map(len, batch)) / len(job["passes"]))
             result, cache, held = self._execute(job, forward, cache, held)
             if len(path):
-                kernel.keep_in_cache(cache, torch.searchsorted(held, torch.from_numpy(path)))
+                kernel.keep_in_cache(cache, held, torch.from_numpy(path))
                 held = torch.arange(len(path))
-            yield from split_result(result, sizes(batch))
+            yield from split_result(result, reading, sizes(batch))
 
     def takes_masks(self) -> bool:
         return self._sharing == "tree" and not has_user_hooks(self._modules())
 
-    def _visit(self, tree: Tree, reading: Reading, memory: Memory) -> tuple[Any, Visit]:
-        visit, chunk = Visit(memory, tree), self._chunk_tokens(reading.taps)
+    def _visit(self, tree: Tree, reading: Reading, memory: Memory) -> tuple[Result, Visit]:
+        visit = Visit(memory, tree)
+        chunk = self._chunk_tokens(reading.taps)
         spare_keys = (2 if self._device.type == "cpu" else 8) * self.d_model
         job = make_job(tree, reading, chunk, whole=True) | {"passes": visit.passes(chunk, spare_keys)}
         return self._execute(job, self._forward(job), visit=visit)[0], visit
 
     def _generate(
-        self,
-        prompts: list[list[Prompt]],
-        batches: list[Batch],
-        options: dict[str, Any],
-        decoding: Decoding,
-        memory: Memory | None,
+        self, prompts: list[list[Prompt]], batches: list[Batch], decoding: Decoding, memory: Memory | None
     ) -> list[list[Decoded]]:
-        outputs, kept = [], memory or Memory()
+        outputs = []
+        kept = memory or Memory()
         for group, batch in zip(prompts, batches, strict=True):
-            extra: dict[str, Any] = {}
+            options = batch["options"].copy()
             if self.takes_masks() and batch["ids"].shape[1] > 1:
                 unread = Tree([replace(prompt, read=np.empty(0, int)) for prompt in group])
-                extra["past_key_values"] = self._visit(unread, Reading([]), kept)[1].before_last()
+                options["past_key_values"] = self._visit(unread, Reading([]), kept)[1].before_last()
             if memory is None:
                 kept.sweep()
             if decoding.until:
                 start = batch["ids"].shape[1]
-                extra["stopping_criteria"] = [functools.partial(_matched, self.tokenizer, decoding.until, start)]
+                options["stopping_criteria"] = [functools.partial(_matched, self.tokenizer, decoding.until, start)]
             with self._running():
-                outputs.append(self._decode(batch, options | extra))
+                outputs.append(decoded(batch, self._decode(batch | {"options": options})))
         return outputs
 
     def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
@@ -185,14 +207,16 @@ def _jobs(
     The last path computed stays there, and the next job starts where it parts from that path.
     If the chunk `adapts`, a deep tree gets half of it, since a pass's mask grows with both.
     """
-    cached, scoring = np.empty(0, np.int32), False
+    cached = np.empty(0, np.int32)
+    scoring = False
     for batch in batches(trees, 4 * chunk):
         tree = Tree.merge(batch, sharing)
         carries = sharing == "tree" and not tree.isolated
         # A job that scores goes through every layer and another may not, so their caches differ.
         start = _reusable(tree, cached) if carries and scoring == any(tree.scored) else 0
         path = tree.path(len(tree) - 1) if carries else np.empty(0, int)
-        cached, scoring = tree.keys[path], any(tree.scored)
+        cached = tree.keys[path]
+        scoring = any(tree.scored)
         size = chunk // 2 if adapts and tree.depth > 4 * max(chunk, _CPU_CHUNK) else chunk
         yield batch, make_job(tree, reading, size, start, keep_cache=carries), path
 
@@ -204,13 +228,15 @@ def _reusable(tree: Tree, path: np.ndarray) -> int:
     return min(common_prefix(tree.keys[:first_path], path), needed)
 
 
-def _matched(tokenizer: Any, until: re.Pattern[str], start: int, ids: torch.Tensor, scores: Any, **_: Any) -> Any:
+def _matched(
+    tokenizer: PreTrainedTokenizerBase, until: re.Pattern[str], start: int, ids: Tensor, scores: object, **_: object
+) -> Tensor:
     texts = [tokenizer.decode(row) for row in ids[:, start:].tolist()]
     return torch.tensor([bool(until.search(text)) for text in texts], device=ids.device)
 
 
 def _reporting(forward: Forward, progress: Progress, tokens: float) -> Forward:
-    def reporting(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
+    def reporting(step: Step, inputs: Keywords) -> PassOutput:
         output = forward(step, inputs)
         progress(tokens)
         return output
@@ -218,26 +244,10 @@ def _reporting(forward: Forward, progress: Progress, tokens: float) -> Forward:
     return reporting
 
 
-def has_user_hooks(modules: Iterable[torch.nn.Module]) -> bool:
-    return any(
-        not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
-        for module in modules
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    )
-
-
-def weights_digest(model: Any, name: str, revision: str | None = None) -> str:
-    saved = [
-        buffer
-        for module in model.modules()
-        for key, buffer in module._buffers.items()
-        if buffer is not None and key not in module._non_persistent_buffers_set
-    ]
-    weights = [*model.parameters(), *saved]
-    known: list[Any] = [fingerprint(weight for weight in weights if not weight.is_meta)]
-    # PEFT switches and scales its adapters without changing a weight.
-    switches = ("_active_adapter", "_disable_adapters", "scaling")
-    known += [[vars(m).get(key) for key in switches] for m in model.modules() if switches[1] in vars(m)]
+def weights_digest(model: nn.Module, name: str, revision: str | None = None) -> str:
+    weights = [*model.parameters(), *saved_buffers(model)]
+    known: list[object] = [fingerprint(weight for weight in weights if not weight.is_meta)]
+    known += adapter_switches(model)
     if any(weight.is_meta for weight in weights):  # offloaded, so their commit or their files stand for them
         files = sorted(Path(name).glob("*.safetensors")) if Path(name).is_dir() else []
         stamps = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in files]
@@ -245,7 +255,7 @@ def weights_digest(model: Any, name: str, revision: str | None = None) -> str:
     return digest(known)
 
 
-def fingerprint(weights: Iterable[torch.Tensor]) -> str:
+def fingerprint(weights: Iterable[Tensor]) -> str:
     """A digest that a change to any weight alters. Integer sums are exact, so every device gives the same."""
     parts = []
     for weight in weights:

@@ -3,26 +3,30 @@
 import copy
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import nnsight
 import torch
 from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
+from torch import Tensor
+from transformers import PretrainedConfig
 
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import Model, Progress, eos_ids
-from planlens.models.engine.decoding import Batch, Decoded, Decoding, decoded, rows_of
-from planlens.models.engine.jobs import Job, Reading, Readout, batches, make_job, sizes, split_result
+from planlens.models.engine.decoding import Decoded, Decoding, decoded, rows_of
+from planlens.models.engine.jobs import Reading, Readout, batches, make_job, sizes, split_result
 from planlens.models.engine.memory import Memory
 from planlens.models.engine.shipped import editing, finishing, kernel, traces
+from planlens.models.engine.types import Answer, Batch, Job, Result, Setup
 from planlens.models.hub import explained, generation_config
+from planlens.models.local import internals
 from planlens.models.remote.ndif import Client, TooLarge
 from planlens.models.remote.sizing import Sizes
 from planlens.models.remote.tickets import Journal, Request, Ticket
@@ -35,6 +39,8 @@ REQUEST_TOKENS = 32_768
 REQUEST_BYTES = 256 * 2**20
 _SMALLEST_CHUNK = 32
 _FIRST_CONTACT = 5.0  # seconds: a server that is down from the start is more likely a wrong address
+_Work = list[Job] | list[Batch]
+_Saved = TypeVar("_Saved")
 
 
 @dataclass
@@ -50,15 +56,17 @@ class RemoteModel(Model):
     expected_precision = "bfloat16"
 
     def __init__(
-        self, name: str, config: Any, template: Template, chunk: int | None, revision: str | None, timeout: float
+        self,
+        name: str,
+        config: PretrainedConfig,
+        template: Template,
+        chunk: int | None,
+        revision: str | None,
+        timeout: float,
     ) -> None:
         super().__init__(name, config, template, chunk)
-        self._asked_revision, self._timeout = revision, timeout
-
-    @property
-    def wrapped(self) -> Any:
-        self.ready()
-        return self._envoy
+        self._asked_revision = revision
+        self._timeout = timeout
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -70,18 +78,19 @@ class RemoteModel(Model):
         self._client = Client(self.name, self._timeout)
         options = {"task": "text-generation", "revision": self._asked_revision}
         with explained(self.name):
-            self._envoy = nnsight.TransformersModel(self.name, tokenizer=copy.deepcopy(self.tokenizer), **options)
-            self._model_key = self._envoy.to_model_key()
-        self._anatomy = Anatomy.of(self._envoy._module)
+            self._wrapped = nnsight.TransformersModel(self.name, tokenizer=copy.deepcopy(self.tokenizer), **options)
+            self._model_key = self._wrapped.to_model_key()
+        self._anatomy = Anatomy.of(internals.module_of(self._wrapped))
         self._eos = eos_ids(self.config, generation_config(self.name, self._asked_revision))
 
-    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Any, Any, Any]:
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Result, Result, Sequence[Tensor]]:
         try:
-            answer = self._ask(traces.check, [plain, tuned], self._setup, _FIRST_CONTACT)
+            answer = self._ask(traces.check, [plain, tuned], _FIRST_CONTACT)
         except TooLarge as error:
             raise PlanlensError(f"the server cannot run even a few tokens ({error}): try again later") from None
-        self.expected_precision, self._sandboxed = answer["dtype"].removeprefix("torch."), answer["sandboxed"]
-        return *answer["results"], answer["logits"]
+        self.expected_precision = answer["dtype"].removeprefix("torch.")
+        self._sandboxed = answer["sandboxed"]
+        return answer["results"][0], answer["results"][1], answer["logits"]
 
     def _provenance(self) -> dict[str, Any]:
         return {"host": self._client.host, "sandboxed": self._sandboxed, "weights": None, "hooks": None}
@@ -93,7 +102,8 @@ class RemoteModel(Model):
     def _run(
         self, trees: Iterable[Tree], reading: Reading, progress: Progress, folder: Path | None, memory: Memory | None
     ) -> Iterator[Readout]:
-        journal, setup, done = Journal(folder), self._setup, []
+        journal = Journal(folder)
+        done = []
 
         def key(tree: Tree) -> str:
             return digest(self._client.host, self._model_key, self.expected_precision, reading.digest(), tree.digest())
@@ -104,7 +114,7 @@ class RemoteModel(Model):
                 merged, jobs = zip(*self._jobs(group, reading, made.chunk), strict=True)
                 self._require_parts([stop for job in jobs for stop in job["stops"]])
                 contents = {"trees": made.keys, "sizes": [sizes(batch) for batch in merged]}
-                return self._submit(traces.read, list(jobs), setup), contents
+                return self._submit(traces.read, list(jobs)), contents
 
             request = Request(self._client, journal, send, ticket)
             made = _Parcel(group, [key(tree) for tree in group], request, self._chunk_for(group))
@@ -119,7 +129,8 @@ class RemoteModel(Model):
                 else:
                     yield from map(parcel, self._groups(some, reading))
 
-        waiting, coming = deque[_Parcel](), parcels()
+        waiting = deque[_Parcel]()
+        coming = parcels()
         while True:
             while len(waiting) < IN_FLIGHT and (more := next(coming, None)):
                 waiting.append(more)
@@ -135,11 +146,11 @@ class RemoteModel(Model):
                 continue
             done.append(head.request.ticket)
             progress(sum(map(len, head.trees)))
-            yield from self._readouts(head, answer)
+            yield from self._readouts(head, reading, answer)
         for ticket in done:  # only now has the caller stored all that they hold
             journal.remove(ticket)
 
-    def _readouts(self, parcel: _Parcel, answer: dict[str, Any]) -> Iterator[Readout]:
+    def _readouts(self, parcel: _Parcel, reading: Reading, answer: Answer) -> Iterator[Readout]:
         if answer["dtype"] != str(self._dtype):
             raise PlanlensError(
                 f"the server's precision changed from {self._dtype} to {answer['dtype']} during this run, and the "
@@ -148,7 +159,7 @@ class RemoteModel(Model):
         assert parcel.request.ticket is not None
         contents = parcel.request.ticket.contents
         results = zip(answer["results"], contents["sizes"], strict=True)
-        readouts = (readout for result, parts in results for readout in split_result(result, parts))
+        readouts = (readout for result, parts in results for readout in split_result(result, reading, parts))
         by_key = dict(zip(contents["trees"], readouts, strict=True))
         return (by_key[name] for name in parcel.keys)
 
@@ -175,7 +186,8 @@ class RemoteModel(Model):
             share = max(len(tree) / REQUEST_TOKENS, size / REQUEST_BYTES)
             if group and load + share > 1:
                 yield group
-                group, load = [], 0.0
+                group = []
+                load = 0.0
             group.append(tree)
             load += share
         if group:
@@ -190,7 +202,8 @@ class RemoteModel(Model):
         """The longest pass that fits the server's memory, short of where masked attention costs too much."""
         if self._chunk:
             return self._chunk
-        memory, depth = self._sizes(self.expected_precision), max(tree.depth for tree in group)
+        memory = self._sizes(self.expected_precision)
+        depth = max(tree.depth for tree in group)
         chunk = 4096 if self.d_model >= 4096 else 1024
         while chunk > 256 and memory.for_pass(chunk, depth + chunk) > 0.8 * memory.server_headroom:
             chunk //= 2
@@ -205,50 +218,42 @@ class RemoteModel(Model):
         return int(0.5 * memory.server_headroom / (memory.per_token + memory.cache_per_token))
 
     def _generate(
-        self,
-        prompts: list[list[Prompt]],
-        batches: list[Batch],
-        options: dict[str, Any],
-        decoding: Decoding,
-        memory: Memory | None,
+        self, prompts: list[list[Prompt]], batches: list[Batch], decoding: Decoding, memory: Memory | None
     ) -> list[list[Decoded]]:
         self._require_parts([stop for batch in batches for stop in batch["stops"]])
-        return self._decode(batches, self._setup | {"options": options})
+        return self._decode(batches)
 
-    def _decode(self, batches: list[Batch], setup: dict[str, Any]) -> list[list[Decoded]]:
+    def _decode(self, batches: list[Batch]) -> list[list[Decoded]]:
         try:
-            results = self._ask(traces.generate, batches, setup)["results"]
-            return [decoded(batch, *result) for batch, result in zip(batches, results, strict=True)]
+            results = self._ask(traces.generate, batches)
+            return [decoded(batch, result) for batch, result in zip(batches, results, strict=True)]
         except TooLarge as error:
             if len(batches) > 1:
-                return [rows for batch in batches for rows in self._decode([batch], setup)]
+                return [rows for batch in batches for rows in self._decode([batch])]
             count = len(batches[0]["ids"])
             if count == 1:
                 raise PlanlensError(f"one prompt is too much for the server ({error}): shorten it") from None
         halves = [rows_of(batches[0], rows) for rows in (slice(count // 2), slice(count // 2, count))]
-        return [[row for half in halves for row in self._decode([half], setup)[0]]]
+        return [[row for half in halves for row in self._decode([half])[0]]]
 
-    @property
-    def _setup(self) -> dict[str, Any]:
-        return self._anatomy.setup(self.config, self._dtype, "cpu")  # the server fills in its precision and device
-
-    def _ask(self, function: Any, work: list[Any], setup: dict[str, Any], patience: float | None = None) -> Any:
-        request = Request(self._client, Journal(None), lambda: (self._submit(function, work, setup), {}))
+    def _ask(self, function: Callable[..., _Saved], work: _Work, patience: float | None = None) -> _Saved:
+        request = Request(self._client, Journal(None), lambda: (self._submit(function, work), {}))
         return request.result(patience)["answer"]
 
-    def _submit(self, function: Any, work: list[Any], setup: dict[str, Any]) -> str:
-        blob = _pack(self._envoy, function, work, setup)
-        return self._client.submit(self._model_key, self._envoy._remoteable_get_env(), blob)
+    def _submit(self, function: Callable[..., object], work: _Work) -> str:
+        setup = self._anatomy.setup(self.config, self._dtype, "cpu")  # the server fills in its precision and device
+        blob = _pack(self._wrapped, function, work, setup)
+        return self._client.submit(self._model_key, internals.request_environment(self._wrapped), blob)
 
 
 class _Packer(Backend):
     """An nnsight back end that only serializes the traced block."""
 
-    def __call__(self, tracer: Any) -> None:
+    def __call__(self, tracer: object) -> None:
         self.blob: bytes = RequestModel.serialize(tracer, compress=True)
 
 
-def _pack(model: Any, function: Any, work: list[Any], setup: dict[str, Any]) -> bytes:
+def _pack(model: nnsight.TransformersModel, function: Callable[..., object], work: _Work, setup: Setup) -> bytes:
     for module in (editing, finishing, kernel, traces):  # the server has no planlens, so their source goes along
         nnsight.register(module)
     packer = _Packer()

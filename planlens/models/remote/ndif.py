@@ -45,7 +45,8 @@ class TooLarge(Exception):
 
 class Client:
     def __init__(self, name: str, timeout: float) -> None:
-        self.name, self.timeout = name, timeout
+        self.name = name
+        self.timeout = timeout
         self._url = (os.environ.get("NDIF_HOST") or nnsight.CONFIG.API.HOST).rstrip("/")
         if not re.match(r"https?://[^/]", self._url):
             raise PlanlensError("NDIF_HOST must be a URL, such as https://api.ndif.us")
@@ -77,7 +78,7 @@ class Client:
         """Looked up at each use and kept nowhere, so that nothing of ours can print or save it."""
         return (os.environ.get("NDIF_API_KEY") or nnsight.CONFIG.API.APIKEY or "").strip()
 
-    def _redact(self, text: Any) -> str:
+    def _redact(self, text: object) -> str:
         text = str(text).replace(self._url, self.host)
         return text.replace(self._key(), "[key]") if self._key() else text  # a refusal may quote the key
 

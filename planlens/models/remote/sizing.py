@@ -1,10 +1,11 @@
 """How much memory a pass needs, from a model's config alone."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PretrainedConfig
+
+from planlens.models.local import internals
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,13 @@ class Sizes:
     eager_heads: int  # a count; 0 where attention is fused and builds no matrix of scores
 
     @classmethod
-    def of(cls, config: Any, precision: str) -> "Sizes":
+    def of(cls, config: PretrainedConfig, precision: str) -> "Sizes":
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
-        text, number = config.get_text_config(), getattr(torch, precision).itemsize
-        width, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
+        text = config.get_text_config()
+        number = getattr(torch, precision).itemsize
+        width = text.hidden_size
+        heads = getattr(text, "num_attention_heads", 1)
         inner = getattr(text, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * width
         key_width = (getattr(text, "num_key_value_heads", None) or heads) * (
@@ -33,7 +36,7 @@ class Sizes:
             weights=number * sum(weight.numel() for weight in skeleton.parameters()),
             per_token=number * (3 * inner + 8 * width),
             cache_per_token=number * 2 * (text.num_hidden_layers * key_width + width),
-            eager_heads=heads * (skeleton.config._attn_implementation == "eager"),
+            eager_heads=heads * (internals.attention_implementation(skeleton.config) == "eager"),
         )
 
     def for_pass(self, tokens: int, keys: int) -> int:

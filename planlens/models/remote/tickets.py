@@ -66,7 +66,10 @@ class Request:
         send: Callable[[], tuple[str, dict[str, Any]]],
         ticket: Ticket | None = None,
     ) -> None:
-        self._client, self._journal, self._send, self.ticket = client, journal, send, ticket
+        self._client = client
+        self._journal = journal
+        self._send = send
+        self.ticket = ticket
         self._submissions = 0
         self._status: str | None = None
 
@@ -77,17 +80,22 @@ class Request:
 
     def result(self, patience: float | None = None) -> Any:
         """Wait for what the job saved. `patience` bounds the seconds spent on a server that is down."""
-        host, started = self._client.host, time.monotonic()
-        pause, down_since, fault = 0.05, None, None
+        host = self._client.host
+        started = time.monotonic()
+        pause = 0.05
+        down_since = None
+        fault = None
         while True:
             try:
                 if (saved := self._try()) is not None:
                     return saved
-                down_since, pause = None, min(1.3 * pause, 0.1 + 0.05 * (time.monotonic() - started), 5.0)
+                down_since = None
+                pause = min(1.3 * pause, 0.1 + 0.05 * (time.monotonic() - started), 5.0)
             except PassingFault as error:
                 if down_since is None and patience is None:
                     warn(f"{host} does not answer ({error}): trying again for up to {self._client.timeout:.0f} s")
-                down_since, fault = down_since or time.monotonic(), error
+                down_since = down_since or time.monotonic()
+                fault = error
                 pause = min(max(2 * pause, 0.5), _LONGEST_PAUSE)
             except JobLost as error:
                 self._drop()

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
+import einops
 import torch
 
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float
+    from torch import Tensor
 
-def at_stop(step: dict[str, Any], stop: Any, value: Any) -> tuple[Any, Any]:
+    from planlens.models.engine.types import Batch, Edit, Output, Step, Stream, Tap
+
+
+def at_stop(step: Step, stop: Tap, value: Stream) -> tuple[Stream, Stream | None]:
     """What to read at a stop, and what the model is to go on with: None if that is `value` unchanged."""
     if stop in step["restore"]:
         return value, step["restore"][stop].view(value.shape)
@@ -15,13 +22,14 @@ def at_stop(step: dict[str, Any], stop: Any, value: Any) -> tuple[Any, Any]:
     return value if new is None else new, new
 
 
-def edited(value: Any, edits: list[dict[str, Any]]) -> Any:
-    """A copy of `[batch, position, ...]` with the edits made in order, or None if there are none."""
+def edited(value: Stream, edits: list[Edit]) -> Stream | None:
+    """A copy with the edits made in order, or None if there are none."""
     if not edits:
         return None
     flat = value.flatten(2).clone()
     for edit in edits:
-        old, given = flat[edit["where"]].float(), edit["values"][edit["rows"]].to(flat.device)
+        old = flat[edit["where"]].float()
+        given = edit["values"][edit["rows"]].to(flat.device)
         if edit["kind"] == "add":
             new = old + given
         elif edit["kind"] == "add_relative":
@@ -34,23 +42,24 @@ def edited(value: Any, edits: list[dict[str, Any]]) -> Any:
     return flat.view(value.shape)
 
 
-def of_heads(chosen: Any, rows: Any) -> Any:
-    return chosen.repeat_interleave(rows.shape[-1] // len(chosen)).to(rows.device)
+def of_heads(chosen: Bool[Tensor, "head"], rows: Float[Tensor, "token width"]) -> Bool[Tensor, "width"]:
+    return einops.repeat(chosen, "head -> (head feature)", feature=rows.shape[-1] // len(chosen)).to(rows.device)
 
 
-def decoding_edits(batch: dict[str, Any], stop: Any, written: int, width: int) -> list[dict[str, Any]]:
+def decoding_edits(batch: Batch, stop: Tap, written: int, width: int) -> list[Edit]:
     """A generation's edits at a stop, for the pass over its last `width` positions after `written` new tokens."""
-    edits = []
+    edits: list[Edit] = []
     for edit in batch["edits"]:
         if edit["stop"] == stop:
-            rows = torch.cat([edit["rows"], edit["new"][:, None].expand(-1, written)], 1)[:, -width:]
+            generated = edit["new"][:, None].expand(-1, written)
+            rows = torch.cat([edit["rows"], generated], 1)[:, -width:]
             edits.append({**edit, "where": torch.nonzero(rows >= 0, as_tuple=True), "rows": rows[rows >= 0]})
     return edits
 
 
-def primary(output: Any) -> Any:
+def primary(output: Output) -> Tensor:
     return output[0] if isinstance(output, tuple | list) else output
 
 
-def with_primary(output: Any, value: Any) -> Any:
+def with_primary(output: Output, value: Tensor) -> Output:
     return (value, *output[1:]) if isinstance(output, tuple | list) else value

@@ -1,33 +1,38 @@
 """Running a prefix tree through a model, pass by pass. Every back end uses this.
 
-This file's source is sent to the NDIF server. It may use only torch and builtins, and takes and
-gives only tensors and builtins. `jobs.make_job` says what a job holds, and `Anatomy.setup` a setup.
+This file's source is sent to the NDIF server. It may use only torch, einops and builtins, and takes and
+gives only tensors and builtins. The server has no planlens and no jaxtyping, so types are imported only for checking.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
+import einops
 import torch
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+    from transformers import DynamicCache
+
+    from planlens.models.engine.memory import Visit
+    from planlens.models.engine.types import Edit, Forward, Job, Keywords, Nodes, Result, Setup, Step
 
 
 def run_job(
-    job: dict[str, Any],
-    setup: dict[str, Any],
-    forward: Callable[..., Any],
-    cache: Any = None,
-    held: Any = None,
-    visit: Any = None,
-) -> tuple[dict[str, Any], Any, Any]:
+    job: Job,
+    setup: Setup,
+    forward: Forward,
+    cache: DynamicCache | None = None,
+    held: Nodes | None = None,
+    visit: Visit | None = None,
+) -> tuple[Result, DynamicCache | None, Nodes | None]:
     """Make the job's passes, and give the states read, the key-value cache and the nodes in it.
 
-    `forward(step, inputs)` runs the model once, and calls `editing.at_stop` at each of the job's stops. It gives the
-    states at `step["picks"]` for each tap, the final states at `step["score_picks"]`, and the cache if
-    `step["keeps_cache"]`. `cache` and `held` may bring the first nodes from an earlier job, or a `memory.Visit` any of
-    them.
+    `cache` and `held` may bring the first nodes from an earlier job, or a `visit` any of them.
     """
-    sums: list[Any] = []
+    sums: list[Tensor] = []
     finals = []
     for start, stop, past_from_cache, keeps_cache in job["passes"]:
         reads = (job["read_nodes"] >= start) & (job["read_nodes"] < stop)
@@ -40,11 +45,10 @@ def run_job(
             keys = torch.cat([ancestors, torch.arange(start, stop)])
             nodes = keys[len(ancestors) :] if past_from_cache else keys
             if past_from_cache:
-                keep_in_cache(cache, torch.searchsorted(held, ancestors))
+                keep_in_cache(cache, held, ancestors)
             else:
                 cache = setup["cache_class"]() if keeps_cache or attends else None
-        step = make_step(job, nodes, keys, job["read_nodes"][reads], job["score_nodes"][scores])
-        step["keeps_cache"] = keeps_cache or attends
+        step = make_step(job, nodes, keys, job["read_nodes"][reads], job["score_nodes"][scores], keeps_cache or attends)
         states, final, cache = forward(step, make_inputs(job, setup, nodes, keys, cache))
         held = keys
         if visit is not None:
@@ -54,27 +58,39 @@ def run_job(
         sums += [torch.zeros(len(job["read_counts"]), *state.shape[1:]) for state in states[len(sums) :]]
         for total, state in zip(sums, states, strict=False):
             total.index_add_(0, job["read_rows"][reads], state.float().cpu())
-        if scores.any():
+        if final is not None and scores.any():
             finals.append(final)
     for total in sums:
         total /= job["read_counts"].view(-1, *[1] * (total.dim() - 1))
     extras = {"attention": sums.pop()} if job["spans"] else {}
-    return {"states": sums, "extras": extras, "finals": torch.cat(finals) if finals else None}, cache, held
+    result: Result = {"states": sums, "extras": extras}
+    if finals:
+        result["finals"] = torch.cat(finals)
+    return result, cache, held
 
 
-def make_step(job: dict[str, Any], nodes: Any, keys: Any, read: Any, scored: Any) -> dict[str, Any]:
-    edits = []
+def make_step(job: Job, nodes: Nodes, keys: Nodes, read: Nodes, scored: Nodes, keeps_cache: bool) -> Step:
+    edits: list[Edit] = []
     for edit in job["edits"]:
         inside = torch.isin(edit["nodes"], nodes)
         if inside.any():
             where = (0, torch.searchsorted(nodes, edit["nodes"][inside]))
             edits.append({**edit, "where": where, "rows": edit["rows"][inside]})
-    picks, score_picks = torch.searchsorted(nodes, read), torch.searchsorted(nodes, scored)
-    return {"nodes": nodes, "keys": keys, "picks": picks, "score_picks": score_picks, "edits": edits, "restore": {}}
+    return {
+        "nodes": nodes,
+        "keys": keys,
+        "picks": torch.searchsorted(nodes, read),
+        "score_picks": torch.searchsorted(nodes, scored),
+        "edits": edits,
+        "restore": {},
+        "keeps_cache": keeps_cache,
+    }
 
 
-def make_inputs(job: dict[str, Any], setup: dict[str, Any], nodes: Any, keys: Any, cache: Any, ignored: int = 0) -> Any:
-    inputs = {"input_ids": job["tokens"][nodes][None].to(setup["device"]), "use_cache": cache is not None}
+def make_inputs(
+    job: Job, setup: Setup, nodes: Nodes, keys: Nodes, cache: DynamicCache | None, ignored: int = 0
+) -> Keywords:
+    inputs: Keywords = {"input_ids": job["tokens"][nodes][None].to(setup["device"]), "use_cache": cache is not None}
     if cache is not None:
         inputs["past_key_values"] = cache
     if job["packed"]:
@@ -84,25 +100,21 @@ def make_inputs(job: dict[str, Any], setup: dict[str, Any], nodes: Any, keys: An
 
 
 def span_attention(
-    job: dict[str, Any],
-    setup: dict[str, Any],
-    forward: Callable[..., Any],
-    step: dict[str, Any],
-    states: Any,
-    cache: Any,
-) -> Any:
-    """Each head's attention from the nodes read to each labelled span, as `[node, layer, head, span]`.
+    job: Job, setup: Setup, forward: Forward, step: Step, states: list[Tensor], cache: DynamicCache
+) -> Float[Tensor, "read layer head span"]:
+    """Each head's attention from the nodes read to each labelled span.
 
     The nodes go through the model again, after a cache whose values are one-hot labels. A head's output is then
     its attention to each label, by the model's own attention code. The true output is put back for the next layer.
     """
     nodes, rows = torch.unique(step["nodes"][step["picks"]], return_inverse=True)
     first = torch.zeros(len(nodes), dtype=torch.long).scatter_(0, rows, torch.arange(len(rows)))
-    again = {**make_step(job, nodes, step["keys"], nodes, nodes[:0]), "keeps_cache": False}
+    again = make_step(job, nodes, step["keys"], nodes, nodes[:0], keeps_cache=False)
     slots = [slot for slot, (site, _) in enumerate(job["taps"]) if site == "heads"]
     again["restore"] = {job["taps"][slot]: states[slot][first] for slot in slots}
     filled = [(number, layer) for number, layer in enumerate(cache.layers) if layer.keys is not None]
-    width, parts = min(layer.values.shape[-1] for _, layer in filled), []
+    width = min(layer.values.shape[-1] for _, layer in filled)
+    parts = []
     for start in range(0, job["spans"], width):
         labelled = setup["cache_class"]()
         for number, layer in filled:
@@ -110,30 +122,39 @@ def span_attention(
             labelled.update(layer.keys, one_hot.to(layer.values).expand_as(layer.values), number)
         inputs = make_inputs(job, setup, nodes, torch.cat([step["keys"], nodes]), labelled, len(nodes))
         seen = forward(again, inputs)[0]
-        heads = [seen[slot].view(len(nodes), setup["heads"], -1)[..., :width].float().cpu() for slot in slots]
-        parts.append(torch.stack(heads, 1))
+        outputs = [seen[slot].float().cpu() for slot in slots]
+        heads = [einops.rearrange(z, "node (head span) -> node head span", head=setup["heads"]) for z in outputs]
+        parts.append(torch.stack([by_head[..., :width] for by_head in heads], 1))
     return torch.cat(parts, -1)[rows, ..., : job["spans"]]
 
 
-def keep_in_cache(cache: Any, indices: Any) -> None:
+def keep_in_cache(cache: DynamicCache, held: Nodes | None, wanted: Nodes) -> None:
+    """Cut a cache of the nodes `held` down to those `wanted`."""
+    assert held is not None
+    indices = torch.searchsorted(held, wanted)
     for layer in cache.layers:
         if layer.keys is None:
             continue
         if int(indices[-1]) == len(indices) - 1:
-            layer.keys, layer.values = layer.keys[:, :, : len(indices)], layer.values[:, :, : len(indices)]
+            layer.keys = layer.keys[:, :, : len(indices)]
+            layer.values = layer.values[:, :, : len(indices)]
         else:
             chosen = indices.to(layer.keys.device)
-            layer.keys, layer.values = (layer.keys.index_select(2, chosen), layer.values.index_select(2, chosen))
+            layer.keys = layer.keys.index_select(2, chosen)
+            layer.values = layer.values.index_select(2, chosen)
 
 
-def tree_mask(job: dict[str, Any], setup: dict[str, Any], nodes: Any, keys: Any, ignored: int) -> Any:
+def tree_mask(job: Job, setup: Setup, nodes: Nodes, keys: Nodes, ignored: int) -> Tensor | dict[str, Tensor]:
     """Each node attends to itself and its ancestors, less what is hidden from it and the last `ignored` keys.
 
     The mask is additive, because eager attention would add a boolean one to its scores unnoticed.
     """
-    device, dtype = setup["device"], setup["dtype"]
-    ends, positions = job["ends"].to(device), job["positions"].to(device)
-    nodes, keys = nodes.to(device)[:, None], keys.to(device)[None]
+    device = setup["device"]
+    dtype = setup["dtype"]
+    ends = job["ends"].to(device)
+    positions = job["positions"].to(device)
+    nodes = nodes.to(device)[:, None]
+    keys = keys.to(device)[None]
     hidden = (keys > nodes) | (ends[keys] <= nodes)
     hidden[:, hidden.shape[1] - ignored :] = True
     for edit in job["hides"]:

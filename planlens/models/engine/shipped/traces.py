@@ -7,62 +7,83 @@ the cache from the model's output, and skip later blocks where a local run would
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import nnsight
 import torch
 
 from planlens.models.engine.shipped.editing import at_stop, decoding_edits, edited, primary, with_primary
-from planlens.models.engine.shipped.finishing import finish_job, finish_logits, force_sample
+from planlens.models.engine.shipped.finishing import can_choose, finish_job, finish_logits, force_sample
 from planlens.models.engine.shipped.kernel import run_job
 
-EMBEDDING, FINAL = ("resid", "embed"), ("resid", "final_norm")
+if TYPE_CHECKING:
+    from nnsight import Envoy
+
+    from planlens.models.engine.types import (
+        Answer,
+        Batch,
+        Forward,
+        Generated,
+        Job,
+        Keywords,
+        Output,
+        PassOutput,
+        Setup,
+        Step,
+        Stream,
+        Tap,
+    )
+
+EMBEDDING = ("resid", "embed")
+FINAL = ("resid", "final_norm")
 
 
-def read(model: Any, jobs: list[dict[str, Any]], setup: dict[str, Any]) -> dict[str, Any]:
+def read(model: Envoy, jobs: list[Job], setup: Setup) -> Answer:
     """The results of the jobs. States that are not means keep the model's precision, which halves a download."""
-    setup = {**setup, **describe(model, setup)}
+    setup = as_served(model, setup)
     results = []
     for job in jobs:
         result = run_job(job, setup, forward_of(model, job, setup))[0]
-        if result["finals"] is None and not job["writes"]:
-            result = finish_job(job, setup, result, primary)
-        else:
+        if "finals" in result or job["writes"]:  # a module can be called only inside a trace
             with model.trace(input_ids=job["tokens"][None, :1], use_cache=False):
                 done = nnsight.save(finish_job(job, setup, result, lambda path: find(model, path)))
-            result = dict(done)
+            result = done.copy()
+        else:
+            result = finish_job(job, setup, result, lambda path: find(model, path))
         if bool((job["read_counts"] == 1).all()):
             narrow = [state.to(setup["dtype"]) for state in result["states"]]
             if all(torch.equal(a.float(), b) for a, b in zip(narrow, result["states"], strict=True)):
                 result["states"] = narrow
         results.append(result)
-    return {"results": results, "dtype": str(setup["dtype"]), "sandboxed": setup["sandboxed"]}
+    return {"results": results, "dtype": str(setup["dtype"]), "sandboxed": find(model, setup["embed"]).weight.is_meta}
 
 
-def describe(model: Any, setup: dict[str, Any]) -> dict[str, Any]:
-    """The precision and the first device, which on a server only a pass can tell."""
+def as_served(model: Envoy, setup: Setup) -> Setup:
+    """The setup with the true precision and first device, which on a server only a pass can tell."""
     with model.trace(input_ids=torch.ones(1, 1, dtype=torch.long), use_cache=False):
         embedded = find(model, setup["embed"]).output
         found = nnsight.save({"dtype": embedded.dtype, "device": str(embedded.device)})
-    return {**found, "sandboxed": find(model, setup["embed"]).weight.is_meta}
+    return {**setup, "dtype": found["dtype"], "device": found["device"]}
 
 
-def forward_of(model: Any, job: dict[str, Any], setup: dict[str, Any]) -> Any:
-    def forward(step: dict[str, Any], inputs: dict[str, Any]) -> Any:
-        stops, read = job["stops"], {}
+def forward_of(model: Envoy, job: Job, setup: Setup) -> Forward:
+    def forward(step: Step, inputs: Keywords) -> PassOutput:
+        stops = job["stops"]
+        read = {}
         if inputs["use_cache"] and stops[0] == EMBEDDING:
             # In the sandbox, reading a block's input hands that block a copy of the cache, and its keys are lost.
             # The embedding does not depend on earlier tokens, so it gets a pass of its own through one block.
             alone = {key: inputs[key] for key in ("input_ids", "position_ids", *setup["forward_options"])}
-            bare = {**step, "keeps_cache": False, "edits": [], "restore": {}}
-            read, stops = one_pass(model, setup, bare, {**alone, "use_cache": False}, stops[:1]), stops[1:]
+            bare: Step = {**step, "keeps_cache": False, "edits": [], "restore": {}}
+            read = one_pass(model, setup, bare, {**alone, "use_cache": False}, stops[:1])
+            stops = stops[1:]
         read = {**read, **one_pass(model, setup, step, inputs, stops)}
         return [read[tap] for tap in job["taps"]], read.get("final"), read.get("cache")
 
     return forward
 
 
-def one_pass(model: Any, setup: dict[str, Any], step: dict[str, Any], inputs: dict[str, Any], stops: list[Any]) -> Any:
+def one_pass(model: Envoy, setup: Setup, step: Step, inputs: Keywords, stops: list[Tap]) -> dict[Tap | str, Any]:
     """Edit and read at the stops, and skip the blocks after the last of them."""
     blocks = find(model, setup["blocks"])
     last = 0 if stops in ([], [EMBEDDING]) else stops[-1][1]
@@ -85,19 +106,19 @@ def one_pass(model: Any, setup: dict[str, Any], step: dict[str, Any], inputs: di
         if FINAL in stops:
             seen["final"] = state[0, step["score_picks"]]
         else:
-            for later in range(last + 1, len(blocks)):
+            for later in range(int(last) + 1, len(blocks)):
                 blocks[later].skip(value)
         if step["keeps_cache"]:
             seen["cache"] = model.output.past_key_values
     return seen
 
 
-def fetch(model: Any, setup: dict[str, Any], stop: Any) -> Any:
+def fetch(model: Envoy, setup: Setup, stop: Tap) -> Output:
     path, side = setup["places"][stop]
     return getattr(find(model, path), side)
 
 
-def put(model: Any, setup: dict[str, Any], stop: Any, value: Any, new: Any) -> Any:
+def put(model: Envoy, setup: Setup, stop: Tap, value: Output, new: Stream | None) -> Output:
     """Have the model go on with `new`, if there is one, in place of the first part of `value`."""
     if new is not None:
         path, side = setup["places"][stop]
@@ -106,7 +127,7 @@ def put(model: Any, setup: dict[str, Any], stop: Any, value: Any, new: Any) -> A
     return value
 
 
-def check(model: Any, jobs: list[dict[str, Any]], setup: dict[str, Any]) -> dict[str, Any]:
+def check(model: Envoy, jobs: list[Job], setup: Setup) -> Answer:
     """`read`, and one position's logits as the kernel makes them beside the model's own."""
     answer = read(model, jobs, setup)
     with model.trace(input_ids=jobs[0]["tokens"][None, :3], use_cache=False):
@@ -116,30 +137,32 @@ def check(model: Any, jobs: list[dict[str, Any]], setup: dict[str, Any]) -> dict
     return {**answer, "logits": list(logits)}
 
 
-def generate(model: Any, batches: list[dict[str, Any]], setup: dict[str, Any]) -> dict[str, Any]:
-    outputs, unembed = [], find(model, setup["unembed"])
+def generate(model: Envoy, batches: list[Batch], setup: Setup) -> list[Generated]:
+    outputs: list[Generated] = []
+    unembed = find(model, setup["unembed"])
     for batch in batches:
-        with model.generate(**setup["options"]) as tracer:
+        with model.generate(**batch["options"]) as tracer:
             with tracer.invoke(input_ids=batch["ids"], attention_mask=batch["mask"]):
                 states = nnsight.save([])
-                if batch["temperature"] or batch["stops"]:
-                    for step in tracer.iter[:]:
-                        for stop in batch["stops"]:
-                            value = fetch(model, setup, stop)
-                            new = edited(primary(value), decoding_edits(batch, stop, step, primary(value).shape[1]))
-                            value = put(model, setup, stop, value, new)
-                            if stop == batch["tap"]:
-                                states.append(primary(value)[:, -1].cpu().clone())
-                        if batch["temperature"]:
-                            raw = unembed.output
-                            unembed.output = force_sample(raw, setup, batch["temperature"], batch["draws"][:, step])
+                finite = nnsight.save([])
+                for step in tracer.iter[:]:
+                    for stop in batch["stops"]:
+                        value = fetch(model, setup, stop)
+                        new = edited(primary(value), decoding_edits(batch, stop, step, primary(value).shape[1]))
+                        value = put(model, setup, stop, value, new)
+                        if stop == batch["tap"]:
+                            states.append(primary(value)[:, -1].cpu().clone())
+                    raw = unembed.output
+                    finite.append(can_choose(raw, setup).cpu())
+                    if batch["temperature"]:
+                        unembed.output = force_sample(raw, setup, batch["temperature"], batch["draws"][:, step])
             with tracer.invoke():  # its own invoke, which an early end of sequence does not lose
                 ids = nnsight.save(tracer.result)
-        outputs.append((ids.cpu(), list(states)))
-    return {"results": outputs}
+        outputs.append({"ids": ids.cpu(), "states": list(states), "finite": list(finite)})
+    return outputs
 
 
-def find(model: Any, path: str) -> Any:
+def find(model: Envoy, path: str) -> Envoy:
     for name in path.split("."):
         model = model[int(name)] if name.isdigit() else getattr(model, name)
     return model

@@ -1,0 +1,74 @@
+"""Every use of a dependency's private API. Look here first when an upgrade breaks something."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from nnsight import TransformersModel
+    from transformer_lens.hook_points import HookPoint, LensHandle
+    from transformers import PretrainedConfig, PreTrainedModel
+
+_LIBRARIES = ("transformers.", "transformer_lens.model_bridge.", "nnsight.", "accelerate.")
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Callable[..., Any]], ...]:
+    return module._forward_hooks, module._forward_pre_hooks
+
+
+def has_user_hooks(modules: Iterable[nn.Module]) -> bool:
+    hooks = (hook for module in modules for table in hook_tables(module) for hook in table.values())
+    functions = (getattr(hook, "func", hook) for hook in hooks)
+    return any(not (getattr(function, "__module__", None) or "").startswith(_LIBRARIES) for function in functions)
+
+
+def remove_lens_hook(point: "HookPoint", handle: "LensHandle") -> None:
+    """TransformerLens can only remove all of a point's hooks, the user's among them."""
+    handle.hook.remove()
+    point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
+
+
+def saved_buffers(model: nn.Module) -> list[Tensor]:
+    """The buffers that a checkpoint holds."""
+    return [
+        buffer
+        for module in model.modules()
+        for key, buffer in module._buffers.items()
+        if buffer is not None and key not in module._non_persistent_buffers_set
+    ]
+
+
+def adapter_switches(model: nn.Module) -> list[list[object]]:
+    """PEFT switches and scales its adapters without changing a weight."""
+    adapted = [vars(module) for module in model.modules() if "_disable_adapters" in vars(module)]
+    return [[fields.get(key) for key in ("_active_adapter", "_disable_adapters", "scaling")] for fields in adapted]
+
+
+def offloaded_weights(module: nn.Module) -> list[object]:
+    """The maps in which Accelerate keeps the module's weights off its device."""
+    placement = getattr(module, "_hf_hook", None)
+    maps = [getattr(hook, "weights_map", None) for hook in getattr(placement, "hooks", [placement])]
+    return [weights for weights in maps if weights is not None]
+
+
+def attention_implementation(config: "PretrainedConfig") -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def module_of(envoy: "TransformersModel") -> "PreTrainedModel":
+    return envoy._module
+
+
+def request_environment(envoy: "TransformersModel") -> dict[str, Any]:
+    """What nnsight tells a server about a model, beside its key."""
+    return envoy._remoteable_get_env()
