@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import einops
 import torch
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def edited(value: Stream, edits: list[Edit]) -> Stream | None:
 
 
 def of_heads(chosen: Bool[Tensor, "head"], rows: Float[Tensor, "token width"]) -> Bool[Tensor, "width"]:
-    return einops.repeat(chosen, "head -> (head feature)", feature=rows.shape[-1] // len(chosen)).to(rows.device)
+    return chosen.repeat_interleave(rows.shape[-1] // len(chosen)).to(rows.device)
 
 
 def decoding_edits(batch: Batch, stop: Tap, written: int, width: int) -> list[Edit]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import einops
 import torch
 
 if TYPE_CHECKING:
@@ -50,8 +49,7 @@ def writes(job: Job, setup: Setup, states: list[Float[Tensor, "row width"]], mod
     layers = []
     for layer in range(int(job["taps"][-1][1]) + 1):
         z, attention, mlp = (at[site, layer] for site in ("heads", "attn_out", "mlp_out"))
-        kept = torch.eye(count + 1, count)  # each head alone, and then none
-        alone = einops.repeat(kept, "part head -> part (head feature)", feature=z.shape[1] // count)
+        alone = torch.eye(count + 1, count).repeat_interleave(z.shape[1] // count, 1)  # each head, and then none
         project = module(setup["places"]["heads", layer][0])
         gain = None
         if setup["normed"]:

@@ -1,14 +1,13 @@
 """Running a prefix tree through a model, pass by pass. Every back end uses this.
 
-This file's source is sent to the NDIF server. It may use only torch, einops and builtins, and takes and
-gives only tensors and builtins. The server has no planlens and no jaxtyping, so types are imported only for checking.
+This file's source is sent to the NDIF server. It may use only torch and builtins, and takes and
+gives only tensors and builtins. The server has no planlens, jaxtyping or einops: import types only for checking.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import einops
 import torch
 
 if TYPE_CHECKING:
@@ -122,9 +121,8 @@ def span_attention(
             labelled.update(layer.keys, one_hot.to(layer.values).expand_as(layer.values), number)
         inputs = make_inputs(job, setup, nodes, torch.cat([step["keys"], nodes]), labelled, len(nodes))
         seen = forward(again, inputs)[0]
-        outputs = [seen[slot].float().cpu() for slot in slots]
-        heads = [einops.rearrange(z, "node (head span) -> node head span", head=setup["heads"]) for z in outputs]
-        parts.append(torch.stack([by_head[..., :width] for by_head in heads], 1))
+        by_head = [seen[slot].unflatten(1, (setup["heads"], -1)) for slot in slots]
+        parts.append(torch.stack([output[..., :width].float().cpu() for output in by_head], 1))
     return torch.cat(parts, -1)[rows, ..., : job["spans"]]
 
 
