@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import planlens as pl
-from planlens.agents import agent as prompts
 from planlens.agents import loop
 
 NEW_TOKENS = 16
@@ -33,7 +32,7 @@ def main() -> None:
     hf = AutoModelForCausalLM.from_pretrained(common.MODEL, dtype="float32")
     tokenizer, model = AutoTokenizer.from_pretrained(common.MODEL), pl.load_model(hf)
     task = Recorded(next(episode for episode in common.alfworld() if len(episode.steps) == 20))
-    loop.find_action = lambda reply, choices, finished: (0, len(reply))  # any reply is an action here
+    loop.find_command = lambda reply, choices, finished: (0, len(reply))  # any reply is an action here
     prefilled = []
 
     def count(module: torch.nn.Module, args: tuple[torch.Tensor]) -> None:
@@ -52,7 +51,7 @@ def main() -> None:
         for ids in common.step_ids(tokenizer, episode):
             new = hf.generate(torch.tensor([ids]), max_new_tokens=NEW_TOKENS, do_sample=False)[0, len(ids) :]
             text = tokenizer.decode(new, skip_special_tokens=True)
-            match = prompts.ACTION_WRITTEN.search(text)
+            match = loop.ACTION_WRITTEN.search(text)
             replies.append(text[: match.end() if match else None].strip())
         return replies
 

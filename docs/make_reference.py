@@ -19,23 +19,29 @@ from planlens.cli import app
 from planlens.companion.probe import Attachment
 from planlens.companion.watch import Check, Watch
 from planlens.pairing import PairedDiff
+from planlens.primitives.measurement import Measured
+from planlens.primitives.writes import Writes
 from planlens.probes.results import Evaluation, Transfer
+from planlens.prompts.step import StepPrompt
+from planlens.prompts.table import StepPrompts
+from planlens.report.result import Result
 
 TOPICS = {
     "Episodes": ("episodes",),
-    "Models, primitives and edits": ("models", "primitives", "activations", "edits"),
-    "Replay": ("runs", "pairing"),
+    "Models, primitives and edits": ("models", "primitives", "storage", "edits", "pairing"),
+    "Replay": ("analyses.replay",),
     "Probes": ("probes",),
-    "Agents and the stress test": ("environments", "serving", "agents"),
-    "Heads, steering and carry-over": ("causal",),
-    "The companion": ("companion",),
-    "The audit": ("auditing",),
-    "Reports and errors": ("report", "errors"),
+    "Agents and the stress test": ("environments", "agents", "analyses.stress"),
+    "Heads, steering and carry-over": ("analyses.head", "analyses.steering", "analyses.carry", "report.causal"),
+    "The companion": ("companion", "analyses.companions"),
+    "The audit": ("analyses.audit",),
+    "Reports and errors": ("report.page", "report.plots", "errors"),
 }
 
 
 INTERNAL = {"answer", "end_step", "results", "pieces", "calls", "cut", "with_inline_reasoning", "Endpoint.count"}
-RESULTS = [PairedDiff, Cost, Evaluation, Transfer, Stress, HeadAttribution, CarryOver, Watch, Check, Attachment]
+RESULTS = [StepPrompts, StepPrompt, Measured, Writes, Result, PairedDiff]
+RESULTS += [Cost, Evaluation, Transfer, Stress, HeadAttribution, CarryOver, Watch, Check, Attachment]
 RESULTS += [CompanionTraining, CompanionComparison, Audit]
 
 
@@ -96,7 +102,7 @@ def reference() -> str:
             "",
             f"## {title}",
             "",
-            *(entry(n) for n in pl.__all__ if getattr(pl, n).__module__.split(".")[1] in packages),
+            *(entry(n) for n in pl.__all__ if getattr(pl, n).__module__.removeprefix("planlens.").startswith(packages)),
         ]
     lines += ["", "## What they return", ""]
     lines += [f"- **{kind.__name__}**  \n  {' '.join(inspect.getdoc(kind).split())}{members(kind)}" for kind in RESULTS]

@@ -7,13 +7,14 @@ from typing import Any
 from planlens.errors import PlanlensError
 
 Layer = int | str
+Layers = Layer | Iterable[Layer] | None  # one, several, or a text such as "5,15" or "paper"
 EMBED, FINAL_NORM = "embed", "final_norm"
 
 # Indices into Hugging Face's `hidden_states` of an 80-block model.
 _PAPER = (0, 8, 16, *range(24, 57, 4), 64, 72, 80)
 
 
-def resolve_layers(layers: Any, blocks: int) -> list[Layer]:
+def resolve_layers(layers: Layers, blocks: int) -> list[Layer]:
     """The layers meant, in the model's order."""
     resolved: set[Layer] = set()
     for layer in listed("all" if layers is None else layers):
@@ -60,7 +61,7 @@ def describe_layers(layers: Iterable[Layer]) -> str:
     return f"layer{'s' * (len(names) > 1)} {', '.join(map(str, names))}"
 
 
-def pick_layers(wanted: Any, held: list[Layer]) -> list[Layer]:
+def pick_layers(wanted: Layers, held: list[Layer]) -> list[Layer]:
     """The layers asked for, out of those that were read."""
     picked = held if wanted is None else listed(wanted)
     for layer in picked:

@@ -24,8 +24,9 @@ def main(args: argparse.Namespace) -> None:
         summary |= planted(model, 10 if args.quick else 60, report)
 
     (seen, unseen), place = common.halves(args), common.plan_place(args)
-    result = pl.audit(model, seen[: 3 if args.quick else args.audited], layers=args.layers, **place)
-    result.save(args.out / "audit")
+    result = pl.audit(
+        model, seen[: 3 if args.quick else args.audited], layers=args.layers, **place, **common.folder(args, "audit")
+    )
     report.heading("The audit")
     report.table(result.kinds, "audit/report.html has each episode's map and shaded transcript.")
 
@@ -57,7 +58,11 @@ def main(args: argparse.Namespace) -> None:
     report.table(pd.DataFrame(lines), "Tokens are a mean prompt's. p is an uncorrected sign-flip test's.")
     report.figure("policies", pl.plot_stress(tested.summary, common.panels(1, 7)[0]))
     lifetimes = {name: policy.lifetimes for name, policy in derived.items()}
-    report.save(args.out, summary | {"kinds": result.kinds, "policies": lifetimes, "comparisons": lines})
+    report.save(
+        args.out,
+        summary | {"kinds": result.kinds, "policies": lifetimes, "comparisons": lines},
+        overwrite=args.overwrite,
+    )
 
 
 def planted(model: Any, count: int, report: pl.Report) -> dict[str, Any]:

@@ -20,23 +20,11 @@ def main(args: argparse.Namespace) -> None:
     episodes = pl.read_episodes(args.files) if args.files else common.errands(args.limit or 40)
     options = {"layers": args.layers, "max_offset": args.max_offset, "limit": args.limit or (8 if args.quick else 40)}
     model = common.load(args)
-    result = pl.carry_over(model, episodes, **options, **common.plan_place(args))
+    result = pl.carry_over(model, episodes, **options, **common.plan_place(args), **common.folder(args, "carry-over"))
     print(result)
 
-    report, count = pl.Report("Carry-over"), result.steps["episode"].nunique()
-    report.text(
-        f"{result.provenance['model']} read {count} {'episodes' if args.files else 'errands'}. At each step "
-        "the plan is in view, or hidden late (from the observation before the step), or hidden always (from every "
-        "token after it). Positions are kept. What separates the last two is what the plan left in later tokens."
-    )
-    report.note(*result.verdicts)
-    for span in result.steps["span"].unique():
-        left, right = common.panels(2)
-        pl.plot_carry_over(result.summary, left, span=span)
-        pl.plot_carry_over(result.summary, right, span=span, value="gap")
-        report.figure(span, left, "Any text leaves something in later states, so a gap alone shows no stored plan.")
-    report.heading("Does behaviour follow the hidden plan?")
-    report.table(result.behaviour, "The recorded action's gain in log-probability, in nats, over a swapped plan.")
+    report = result.report()
+    count = result.steps["episode"].nunique()
     summary = {"model": result.provenance["model"], "episodes": count, "verdicts": result.verdicts}
     if not args.files and count > 1:
         summary["rooms"] = among_rooms(model, episodes[:count], [1] if args.quick else [1, 2, 3, 4])
@@ -51,8 +39,7 @@ def main(args: argparse.Namespace) -> None:
         ours[["deleted", "logprob_visible", "logprob_late", "logprob_deleted"]].reset_index(),
         "Hiding late is what evicting keys and values does. The distance is from the run with the exchange deleted.",
     )
-    report.table(result.summary, "Every measure", folded=True)
-    report.save(args.out, summary | {"behaviour": result.behaviour, "curves": result.summary})
+    report.save(args.out, summary | {"behaviour": result.behaviour, "curves": result.summary}, overwrite=args.overwrite)
 
 
 def among_rooms(model: Any, errands: list[pl.Episode], steps: list[int]) -> pd.DataFrame:

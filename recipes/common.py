@@ -1,7 +1,6 @@
 """The command line that every recipe shares, and the replay that most of them start from."""
 
 import argparse
-import json
 import re
 import sys
 import warnings
@@ -92,6 +91,11 @@ def replay(args: argparse.Namespace, episodes: Any, out: Path, quick: int, model
     return pl.replay(model if hasattr(model, "run") else load(args, model), episodes, out=out, **usual | options)
 
 
+def folder(args: argparse.Namespace, name: str) -> dict[str, Any]:
+    """The arguments with which an analysis keeps its work in a folder of its own, and resumes from it."""
+    return {"out": args.out / name, "overwrite": args.overwrite}
+
+
 def saved(args: argparse.Namespace, files: list[str]) -> pl.Run | None:
     """The run, where `files` names the folder of one. Its states are then reused, and no model is loaded."""
     if len(files) != 1 or not Path(files[0]).is_dir():
@@ -137,21 +141,11 @@ def panels(count: int, width: float = 4.4) -> Any:
     return plt.subplots(1, count, figsize=(width * count, 3.6), layout="constrained", squeeze=False)[1][0]
 
 
-def write_summary(out: Path, summary: dict[str, Any]) -> None:
-    """For a recipe whose report the library wrote. A table becomes a list of its rows."""
-    plain = {
-        name: json.loads(value.to_json(orient="records" if value.ndim == 2 else "index", double_precision=15))
-        if isinstance(value, pd.DataFrame | pd.Series)
-        else value
-        for name, value in summary.items()
-    }
-    (out / "summary.json").write_text(json.dumps(plain, indent=1) + "\n")
-
-
 def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
     args = parser.parse_args()
     warnings.formatwarning = lambda message, *where, **more: f"note: {message}\n"
     try:
+        pl.Report.check(args.out, overwrite=args.overwrite)
         main(args)
     except pl.PlanlensError as error:
         print(f"error: {error}", file=sys.stderr)

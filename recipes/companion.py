@@ -25,7 +25,11 @@ def main(args: argparse.Namespace) -> None:
         model, out = common.load(args, name), args.out / re.sub(r"\W+", "-", name).strip("-")
         report.heading(name)
         summaries[name] = on_logs(args, model, report, out) if args.files else live(args, model, report, out)
-    report.save(args.out, summaries[args.model] | {"model": args.model, "also": {n: summaries[n] for n in args.also}})
+    report.save(
+        args.out,
+        summaries[args.model] | {"model": args.model, "also": {n: summaries[n] for n in args.also}},
+        overwrite=args.overwrite,
+    )
 
 
 def on_logs(args: argparse.Namespace, model: Any, report: pl.Report, out: Path) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> None:
         "left_out": len(run.skipped),
         "noise_floor": run.noise_floor.groupby("episode")["distance"].mean().max(),
     }
-    common.write_summary(args.out, summary | tables)
+    run.report().save(args.out, summary | tables, overwrite=args.overwrite)
     print(tables["decay_factor"].to_string(index=False))
 
 

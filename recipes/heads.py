@@ -24,8 +24,10 @@ def main(args: argparse.Namespace) -> None:
     report, summary = pl.Report("Head attribution"), {"model": model.name, "layer": layer, "condition": args.condition}
     common.describe(report, run, "The half that chooses")
     for name, direction in [("difference", None), ("probe", probe)]:
-        result = pl.attribute_heads(model, train, direction=direction, **options)
-        check = pl.patch_heads(model, test, result.top(3), direction=direction, **options)
+        result = pl.attribute_heads(model, train, direction=direction, **options, **common.folder(args, name))
+        check = pl.patch_heads(
+            model, test, result.top(3), direction=direction, **options, **common.folder(args, f"{name}-patched")
+        )
         top, random = check.iloc[0], check["recovered"][1:]
         summary[name] = {
             "top3": result.top(3),
@@ -50,7 +52,11 @@ def main(args: argparse.Namespace) -> None:
         report.figure(name, left, f"Means over the steps from +1 to +{result.steps['offset'].max()}.")
         report.table(result.heads.head(8), "The top heads.")
         report.figure(f"{name}_attention", attention_by_step(result), "The top heads' attention to the plan.")
-    report.save(args.out, summary | {key: summary["difference"][key] for key in ("reconstruction_error", "top3_share")})
+    report.save(
+        args.out,
+        summary | {key: summary["difference"][key] for key in ("reconstruction_error", "top3_share")},
+        overwrite=args.overwrite,
+    )
 
 
 def attention_by_step(result: Any) -> Any:

@@ -70,7 +70,7 @@ def main(args: argparse.Namespace) -> None:
         print(f"{condition}:\n{summary[condition].to_string(index=False)}")
     report.heading("The paper")
     report.table(pd.DataFrame(PAPER, columns=COLUMNS), "strip, on its own ALFWorld episodes. Its L32 is our layer 31.")
-    report.save(args.out, summary | {"episodes": len(shared)})
+    report.save(args.out, summary | {"episodes": len(shared)}, overwrite=args.overwrite)
 
 
 if __name__ == "__main__":

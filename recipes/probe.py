@@ -70,7 +70,11 @@ def main(args: argparse.Namespace) -> None:
         pd.DataFrame(beside, columns=["score", "the paper", "here, its protocol", "here, by task"]),
         "The paper's figures are for Llama-3.1-70B on its own episodes.",
     )
-    report.save(args.out, summary | {"tuned_alpha": tuned.summary(), "paper_protocol": papers.summary()})
+    report.save(
+        args.out,
+        summary | {"tuned_alpha": tuned.summary(), "paper_protocol": papers.summary()},
+        overwrite=args.overwrite,
+    )
     print(f"{ours}\n\nWith the penalty chosen inside the folds:\n{tuned}")
 
 

@@ -71,7 +71,11 @@ def main(args: argparse.Namespace) -> None:
     report.figure("strict", pl.plot_decay(curve.query("offset <= 8")), "Mean over layers, with 95% intervals.")
     shown = table.query("offset in [1, 2, 3, 5]").sort_values("offset", kind="stable")
     report.table(shown, "change is the paired difference from strip, low and high its 95% interval over tasks.")
-    report.save(args.out, {"model": run.provenance["model"], "episodes": len(run.episodes), "distances": table})
+    report.save(
+        args.out,
+        {"model": run.provenance["model"], "episodes": len(run.episodes), "distances": table},
+        overwrite=args.overwrite,
+    )
     print(shown.to_string(index=False))
 
 

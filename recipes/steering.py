@@ -61,7 +61,7 @@ def main(args: argparse.Namespace) -> None:
         pl.plot_steering(table, ax, value="damage").set_title(table["route"][0].capitalize())
     report.figure("damage", axes[0], "The loss of log-probability on a few plain sentences.")
     summary = {"model": model.name, "tasks": len(test), "direction": args.direction, "top_heads": top}
-    report.save(args.out, summary | {"sweep": pd.concat(tables)})
+    report.save(args.out, summary | {"sweep": pd.concat(tables)}, overwrite=args.overwrite)
 
 
 if __name__ == "__main__":

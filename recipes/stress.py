@@ -18,6 +18,8 @@ POLICIES = "none,naive,plan_protected,probe_gated,plan_evicted,timer,masking,sum
 
 
 def main(args: argparse.Namespace) -> None:
+    if (args.out / "probe.safetensors").exists() and not ((args.out / "replay").exists() or args.overwrite):
+        raise pl.PlanlensError(f"{args.out} holds a probe that this recipe did not write: move it, or give --overwrite")
     model = common.load(args, args.model or (common.SMALL_MODEL if args.quick else common.LARGER_MODEL))
     sizes = (6, 3, 6) if args.quick else (20, 10, 30)
     counts = [given or usual for given, usual in zip((args.train, args.pilot, args.limit), sizes, strict=True)]
@@ -50,7 +52,8 @@ def main(args: argparse.Namespace) -> None:
             }
     if "step_accuracy" in arms:
         summary["step_accuracy"] = arms["step_accuracy"]
-    common.write_summary(args.out, summary | {"policies": result.summary, "gate": result.gate, "notes": result.notes})
+    summary |= {"policies": result.summary, "gate": result.gate, "notes": result.notes}
+    result.report().save(args.out, summary, overwrite=args.overwrite)
 
 
 def subjects(args: argparse.Namespace, count: int) -> list[Any]:

@@ -71,7 +71,7 @@ def main(args: argparse.Namespace) -> None:
 
     report.heading("The paper")
     report.table(pd.DataFrame(PAPER, columns=["transfer", "result"]))
-    report.save(args.out, summary)
+    report.save(args.out, summary, overwrite=args.overwrite)
 
 
 def section(report: pl.Report, name: str, result: Any, target: pl.Run) -> dict[str, Any]:

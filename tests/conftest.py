@@ -103,7 +103,7 @@ def wheel(tmp_path_factory):
 def no_report(request, monkeypatch):
     """Drawing takes longer than a tiny model's whole run, so only the tests of the report draw."""
     if "report" not in request.node.name:
-        monkeypatch.setattr("planlens.analyses.replay.page.write_decay_report", lambda run, out: None)
+        monkeypatch.setattr("planlens.analyses.replay.page.fill_decay_report", lambda report, run: None)
 
 
 @pytest.fixture

@@ -13,8 +13,7 @@ from helpers import ROOT, Counting, Scripted, chat_ids, plain_logprobs, step_pre
 from scipy import stats
 
 import planlens as pl
-from planlens.agents.agent import ACTION_WRITTEN, find_action
-from planlens.agents.server import after_reasoning
+from planlens.episodes.grammar import ACTION_WRITTEN, after_reasoning, find_command
 
 
 def test_free_generation_equals_generate_afresh_at_each_step(model, hf, tokenizer):
@@ -92,7 +91,7 @@ def test_a_full_window_ends_only_the_episodes_that_fill_it(tokenizer):
     ],
 )
 def test_reading_an_action(reply, finished, action):
-    place = find_action(reply, ["look"], finished)
+    place = find_command(reply, ["look"], finished)
     assert (reply[slice(*place)] if place else None) == action
 
 

@@ -65,7 +65,7 @@ def test_a_derived_policy_keeps_to_its_tokens_and_goes_through_the_stress_test(m
 def test_the_policy_keeps_what_is_needed_most_for_its_tokens(model, exact):
     steps = exact.steps.assign(delta_logprob=-1e-3, control_delta_logprob=-9.0)
     steps.loc[(steps["kind"] == "plan") | ((steps["kind"] == "action") & (steps["age"] <= 2)), "delta_logprob"] = -5
-    result = Audit(exact.parts, steps, [], exact.provenance, exact._episodes, model.template)
+    result = Audit(exact.parts, steps, [], exact.provenance, exact._prompts, model)
     kinds = result.kinds.set_index("kind")
     assert list(kinds["steps_needed"][["plan", "action", "task"]]) == [kinds["oldest"]["plan"], 2, 0]
     wanted = pl.LifetimePolicy(dict.fromkeys(kinds.index, 0) | {"plan": None, "action": 2})
@@ -121,6 +121,6 @@ def test_other_architectures_are_audited_exactly_and_long_episodes_as_far_as_the
     model = pl.load_model(tiny("lfm2", max_position_embeddings=window), tokenizer=tokenizer, backend="nnsight")
     with pytest.raises(pl.PlanlensError, match='check="all"'):
         pl.audit(model, [record])
-    with pytest.warns(pl.PlanlensWarning, match="1 steps beyond"):
+    with pytest.warns(pl.PlanlensWarning, match="steps beyond the model"):
         steps = pl.audit(model, [record], check="all").steps
     assert steps["step"].max() == 2 and steps["need"].notna().all()

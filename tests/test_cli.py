@@ -91,15 +91,15 @@ def test_a_killed_run_resumes(cli, folder, model, tmp_path):
 
 
 def test_every_public_name_imports_and_editors_see_the_same_list():
-    tree = ast.parse((ROOT / "planlens/__init__.py").read_text())
-    guarded = next(node for node in tree.body if isinstance(node, ast.If))
-    assert sorted(alias.name for node in guarded.body for alias in node.names) == pl.__all__
+    stub = ast.parse((ROOT / "planlens/__init__.pyi").read_text())
+    assert sorted(alias.name for node in stub.body for alias in node.names) == sorted([*pl.__all__, "__version__"])
     assert all(getattr(pl, name).__doc__ for name in pl.__all__)
 
 
 def test_only_the_back_ends_import_transformer_lens_or_nnsight():
     pattern = re.compile(r"^\s*(from|import) (transformer_lens|nnsight)", re.MULTILINE)
-    assert {p.parent.name for p in (ROOT / "planlens").rglob("*.py") if pattern.search(p.read_text())} == {"models"}
+    importers = [path for path in (ROOT / "planlens").rglob("*.py") if pattern.search(path.read_text())]
+    assert {path.relative_to(ROOT).parts[1] for path in importers} == {"models"}
 
 
 def test_record_then_stress_live_and_offline(cli, folder, tmp_path):
@@ -130,7 +130,8 @@ def test_companion_train_and_scan(cli, folder, tmp_path):
     log, model = tmp_path / "log.jsonl", ["--model", folder]
     pl.write_episodes(looping_episodes(), log)
     train = ["companion", "train", log, *model, "--layers", "1", "--labels", "loop,soon", "--out", tmp_path / "t"]
-    assert cli(*train)[0] == 0 and "already holds a probe" in cli(*train)[2]
+    assert cli(*train)[0] == 0
+    assert "holds a different run (other labels)" in cli(*train, "--labels", "soon")[2]
     for more in ([], ["--probe", tmp_path / "t/probe.safetensors"]):
         code, out, _ = cli("companion", "scan", log, *model, *more, "--out", tmp_path / "s")
         table, page = pd.read_csv(tmp_path / "s/scan.csv"), (tmp_path / "s/report.html").read_text()
@@ -167,7 +168,8 @@ def test_convert(cli, log, tmp_path):
 def test_audit_and_its_policy(cli, log, folder, tmp_path):
     command = ["audit", log, "--model", folder, "--out", tmp_path / "a"]
     assert "The estimate takes about" in cli(*command, "--dry-run")[1] and not (tmp_path / "a").exists()
-    assert "LifetimePolicy(" in cli(*command, "--budget", 60)[1] and "already holds" in cli(*command)[2]
+    assert "LifetimePolicy(" in cli(*command, "--budget", 60)[1]
+    assert "holds a different run" in cli(*command, "--check", 1)[2]
     code, out, _ = cli(
         "stress", log, "--model", folder, "--policies", tmp_path / "a/policy.json", "--out", tmp_path / "s"
     )

@@ -7,14 +7,15 @@ from transformers import AutoTokenizer
 import planlens as pl
 from planlens.conditions import BUILT_IN
 from planlens.conditions.context import Context, Pool
-from planlens.prompts.template import Style, Template
+from planlens.prompts.template import Chat, Template
 
 MATCHED = ["filler", "shuffle", "random"]
 
 
 def apply(name, episode, tokenizer, template=None, seed=0):
+    chat_template = Template(tokenizer, template)
     return BUILT_IN[name](
-        episode, Context(random.Random(seed), Pool([episode], Template(tokenizer, template)), Style())
+        episode, Context(random.Random(seed), Pool([episode], chat_template), lambda m: chat_template.count(Chat(m)))
     )
 
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import plain_states, tiny
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import planlens as pl
 from planlens.models.anatomy import PACKABLE

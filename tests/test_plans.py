@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_states, chat_ids, plain_states, short_episode, tiny, turn
 
 import planlens as pl
-from planlens.prompts.steps import span_finder
+from planlens.prompts.template import Chat
 
 
 def call(name, id, **arguments):
@@ -68,7 +68,7 @@ def test_controls_also_replace_the_plan_where_its_result_repeats_it(model, print
     for name in ("filler", "shuffle", "swap"):
         assert "s drawer" not in run.activations(name).select(episode="a").rows["text"].sum()
     ids = pl.capture(model, [episode], read="tokens", layers=[0]).rows.query("step == 0")["token"].to_numpy()
-    inside = span_finder(model.template, episode.messages[:3], (), model.template.style(episode, False))("plan")
+    inside = pl.step_prompts(model, episode)[0].positions("span:plan")
     assert model.tokenizer.decode(ids[inside]).count("Wash it at the sink") == 2
 
 
@@ -171,7 +171,7 @@ def test_an_episode_of_each_format_replays_under_each_real_template(data, tokeni
             run.signal.query("offset >= 1").groupby("episode")["distance"].min() > 0
         ).sum() == len(SAMPLES), template
         for episode in episodes:
-            text = model.template.render(episode.messages, episode.tools, model.template.style(episode, True))
+            text = model.template.render(Chat(episode.messages, episode.tools, model.template.style(episode, True)))
             names = [c["function"]["name"] for m in episode.messages[:-1] for c in m.tool_calls]
             assert all(name in text for name in names), (template, episode.id)
     mistral = pl.load_model(

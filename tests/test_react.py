@@ -75,7 +75,7 @@ def test_other_text_is_refused(tmp_path):
 
 
 def test_real_files_against_a_count_of_their_lines(data):
-    for path in [*(data / "transcripts/react-text").iterdir(), *(data / "loops").iterdir()]:
+    for path in [*(data / "transcripts/react-text").iterdir(), *(data / "loops").glob("[kr]*")]:  # KnowAgent, Reflexion
         text, episodes = path.read_text(), pl.read_episodes(path)
         if path.suffix == ".json":
             text = "\n".join(json.loads(text).values())

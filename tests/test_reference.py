@@ -32,6 +32,9 @@ TEMPLATES = {
     "Qwen-Qwen2.5-7B-Instruct": (False, False),
     "Qwen-Qwen3-0.6B": (False, False),
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": (False, False),
+    "glm4moe": (False, False),
+    "gptoss": (False, False),
+    "qwen3_5_think": (False, False),
     "google-gemma-2-2b-it": (True, True),
     "google-gemma-4-31B-it": (False, False),
     "meta-llama-Llama-3.1-8B-Instruct": (False, False),
@@ -95,7 +98,8 @@ def test_real_templates(data, hf, tokenizer, name, resume):
                 turns[-1]["content"] += "\n\n" + message["content"]
             else:
                 turns.append(turn(role, message["content"]))
-        return chat_ids(tokenizer, turns, chat_template=path.read_text())
+        undated = path.read_text().replace('strftime_now("%Y-%m-%d")', '"2024-07-26"')
+        return chat_ids(tokenizer, turns, chat_template=undated)
 
     def with_thinking(messages):  # some templates rewrite earlier turns, so no prompt is a prefix of the next
         thinks = [m["role"] == "assistant" and not m["tags"] for m in messages]

@@ -15,8 +15,7 @@ from ndif_server import SCRIPTS
 import planlens as pl
 from planlens.models.engine.shipped import traces
 from planlens.models.engine.shipped.traces import read
-from planlens.models.remote import model as remote
-from planlens.models.remote import ndif, tickets
+from planlens.models.remote import model as remote, ndif, tickets
 
 pytestmark = [pytest.mark.remote, pytest.mark.usefixtures("server", "no_report")]
 EPISODES = [short_episode(name, f"Open the {name}, then wash the mug.") for name in ("box", "tin", "jar", "bag", "bin")]
@@ -61,7 +60,7 @@ def test_a_killed_client_collects_its_jobs_and_submits_none_twice(model, undistu
     script = f"""
 import os, planlens as pl
 from planlens.models.remote import model as remote
-from planlens.analyses.replay.part import Part
+from planlens.storage.parts import Part
 remote.REQUEST_TOKENS = {SMALL_REQUESTS}
 save = Part.save
 Part.save = lambda *args: save(*args) and os.kill(os.getpid(), 9)

@@ -14,8 +14,7 @@ from helpers import SMOL
 
 import planlens as pl
 from planlens.models import hub
-from planlens.models.remote import model as remote
-from planlens.models.remote import ndif, tickets
+from planlens.models.remote import model as remote, ndif, tickets
 
 KEY = "sk-very-secret"
 

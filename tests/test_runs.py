@@ -11,9 +11,10 @@ import torch
 from helpers import CHATML, short_episode, tiny, turn
 
 import planlens as pl
-from planlens.analyses.replay.part import Part
-from planlens.files import locked
+from planlens.analyses.replay.run import REPLAY
 from planlens.layers import resolve_layers
+from planlens.storage.folder import Folder
+from planlens.storage.parts import Part
 
 pytestmark = pytest.mark.usefixtures("no_report")
 QUICK = {"conditions": ["strip"], "layers": [0, 2]}
@@ -111,7 +112,7 @@ def test_folders_that_are_not_ours_to_write(model, episodes, tmp_path):
         pl.replay(model, episodes, out=tmp_path)
     with pytest.raises(pl.PlanlensError, match="cannot write"):
         pl.replay(model, episodes, out=tmp_path / "signal.csv")
-    with locked(tmp_path / "busy"), pytest.raises(pl.PlanlensError, match="another run is writing"):
+    with Folder(tmp_path / "busy", REPLAY), pytest.raises(pl.PlanlensError, match="another run is writing"):
         pl.replay(model, episodes, out=tmp_path / "busy")
     assert (tmp_path / "signal.csv").read_text() == "mine"
 

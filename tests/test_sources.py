@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import short_episode, turn
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from test_readers import FORMS
 
 import planlens as pl

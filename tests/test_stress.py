@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import Counting, Scripted, chat_ids, plain_logprobs, plain_states, short_episode, stripped, turn
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy import stats as reference
 
 import planlens as pl
@@ -280,10 +279,13 @@ def test_what_a_policy_a_companion_or_a_task_depends_on_decides_whether_it_resum
             given = change(n)
             agent = pl.Agent(Scripted(lambda chat: "Action: up"), companion=given.get("companion"))
             experiment = Experiment(agent, Counting("a", given.get("goal", 2)), None, 1, None, None, 0)
-            experiment.run(experiment.sweep(given.get("policies", "naive"), 4), out, 1, False, False)
+            experiment.run(experiment.sweep(given.get("policies", "naive"), 4), experiment.folder(out, False), 1, False)
             return len(agent.model.seen)
 
-        assert run(1) > 0 == run(1)
+        first_run_calls = run(1)
+        resumed_calls = run(1)
+        assert first_run_calls > 0
+        assert resumed_calls == 0
         with pytest.raises(pl.PlanlensError, match="different run"):
             run(2)
 

@@ -4,8 +4,7 @@ import pytest
 from helpers import turn
 
 import planlens as pl
-from planlens.prompts.steps import render_steps
-from planlens.prompts.template import Template
+from planlens.prompts.template import Chat, Template
 
 CALLS = [
     {"id": f"call_{x}", "function": {"name": "weather", "arguments": f'{{"city": "{x}"}}'}} for x in ("Oslo", "Lima")
@@ -15,7 +14,7 @@ TOOL = {"name": "weather", "description": "Tells the forecast", "parameters": {"
 
 def last_prompt(template, messages, keep_reasoning=False, tools=()):
     episode = pl.Episode("e", [*messages, turn("assistant", "end")], tools=tools)
-    return render_steps(template, episode, template.style(episode, keep_reasoning))[-1]
+    return template.render(Chat(episode.messages[:-1], episode.tools, template.style(episode, keep_reasoning)))
 
 
 @pytest.fixture

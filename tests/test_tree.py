@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 from helpers import plain_states
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import planlens as pl
 from planlens.models.engine.jobs import schedule

@@ -5,27 +5,20 @@ An episode is a generator: it yields a call, and is sent the answer or thrown th
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from planlens.episodes.episode import Episode, Message
+from planlens.edits.kinds import Edit
 from planlens.errors import PlanlensError
 from planlens.layers import Layer
 from planlens.models.engine.decoding import Decoding
-from planlens.prompts.template import Style
+from planlens.prompts.step import StepPrompt
+from planlens.prompts.template import Chat
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: tuple[Message, ...]
-    tools: tuple[Mapping[str, Any], ...] = ()
-    style: Style = field(default_factory=Style)
-    edits: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +40,7 @@ class Listen:
 @dataclass(frozen=True, kw_only=True)
 class Call:
     chat: Chat
+    edits: tuple[Edit, ...] = ()
     is_step: bool = False  # steps wait for the other calls, so that a batch takes its step together
     listen: Listen | None = None
     helper: "Server | None" = None  # a monitor's model: whatever goes wrong there is this call's fault alone
@@ -87,7 +81,7 @@ class Read(Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Score(Call):
-    reply: Message
+    step: StepPrompt  # as recorded: its action is scored after the chat
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,9 +121,6 @@ class Server(ABC):
 
     @abstractmethod
     def provenance(self) -> dict[str, Any]: ...
-
-    def style(self, episode: Episode) -> Style:
-        return Style()
 
     def end_step(self) -> None:  # noqa: B027
         """Every episode under way has taken a step."""

@@ -1,6 +1,7 @@
 """What a context policy is given, and how one is run."""
 
 import bisect
+import copy
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from planlens.agents.calls import Asker, Chat, Player, Read, Server, Write
-from planlens.episodes.episode import GUARD, PLAN, Message
+from planlens.agents.calls import Asker, Player, Read, Server, Write
+from planlens.edits.kinds import Edit
+from planlens.episodes.episode import GUARD, PLAN, Episode, Message
 from planlens.episodes.parts import opening_length
 from planlens.errors import PlanlensError
-from planlens.hashing import derive_seed
+from planlens.hashing import derive_seed, digest
 from planlens.layers import Layer
 from planlens.models.engine.decoding import Decoding
 from planlens.probes.probe import Probe
+from planlens.prompts.template import Chat
+from planlens.storage.identity import Identity
 
 Policy = Callable[[list[Message], "PolicyContext"], Sequence[Message]]
 
@@ -54,6 +58,7 @@ class Arm:
     probe: Probe | None = None
     threshold: float | None = None
     rate: float = 0.0
+    is_checked: bool = False  # whether each step records a digest of its prompt, for `leaves_the_same`
 
 
 @dataclass(repr=False, eq=False)
@@ -75,7 +80,7 @@ class PolicyContext:
     _history: list[Message] = field(default_factory=list)
     _asker: Asker = field(default_factory=Asker)
     _notes: dict[str, Any] = field(default_factory=dict)
-    _edits: list[Any] = field(default_factory=list)
+    _edits: list[Edit] = field(default_factory=list)
 
     @property
     def budget(self) -> Budget:
@@ -143,11 +148,11 @@ class PolicyContext:
         chat, seed = Chat(tuple(map(Message.from_dict, messages))), derive_seed(self.seed, self.step)
         return self._asker.ask(Write(chat=chat, decoding=Decoding(max_new_tokens), seed=seed)).text.strip()
 
-    def edit(self, edits: Any) -> None:
+    def edit(self, edits: Edit | Sequence[Edit]) -> None:
         """Make these edits while the agent takes this step. Reuse the same objects, which are checked once."""
         if not self._server.has_states:
             raise PlanlensError("an endpoint's states cannot be edited: load the model, or use another policy")
-        self._edits += edits if isinstance(edits, list | tuple) else [edits]
+        self._edits += edits if isinstance(edits, Sequence) else [edits]
 
     def _chat(self, messages: Sequence[Any]) -> Chat:
         return replace(self._frame, tools=tuple(self.tools), messages=tuple(map(Message.from_dict, messages)))
@@ -163,28 +168,46 @@ def has_plan(messages: Iterable[Message]) -> bool:
 
 def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) -> Player[tuple[Chat, dict[str, Any]]]:
     """The prompt that the policy leaves of `history`, and the step's columns that say what it did."""
-    context.step, context._history, context._asker = step, list(history), Asker()
+    context.step = step
+    context._history = list(history)
+    context._asker = Asker()
     name = context._arm.name
 
     def attempt() -> Sequence[Message]:
-        context._notes, context._edits, context.tools = {"reinjected": False}, [], context._frame.tools
+        context._notes = {"reinjected": False}
+        context._edits = []
+        context.tools = context._frame.tools
         return context._arm.policy(list(history), context)
 
     kept = yield from context._asker.answered(attempt, f"the policy {name!r}")
     if not (isinstance(kept, list | tuple) and kept and all(isinstance(m, Message | Mapping) for m in kept)):
         raise PlanlensError(f"the policy {name!r} must return a list of one or more messages, not {kept!r:.60}")
-    chat = replace(context._chat(kept), edits=tuple(context._edits))
+    chat = context._chat(kept)
     if _unpaired(chat.messages) > _unpaired(history):
         raise PlanlensError(f"at step {step} the policy {name!r} parts a tool call from its result: keep or drop both")
+    if context._arm.is_checked:
+        shown = [message.to_dict() for message in chat.messages]
+        context._notes["context"] = digest(shown, chat.tools, Identity(context._edits).description)
     opening, _, recent = context.split(history)
     planned = has_plan(history)
     return chat, context._notes | {
-        "asked_to_edit": bool(chat.edits),
+        "asked_to_edit": bool(context._edits),
         "has_plan": planned,
         "plan_outside_budget": context._lacks_plan(opening + recent),
         "plan_shown": planned and not context._lacks_plan(chat.messages),
         "extra_tokens": context._asker.tokens,
     }
+
+
+def leaves_the_same(context: PolicyContext, episode: Episode, log: Sequence[Mapping[str, Any]]) -> Player[bool]:
+    """Run a policy again on a stored episode. That finds changes which looking into the policy would miss."""
+    messages = [copy.copy(message) for message in episode.messages]
+    for line in log:
+        if "context" in line:
+            _, done = yield from apply_policy(context, line["step"], messages[: episode.steps[line["step"]]])
+            if done["context"] != line["context"]:
+                return False
+    return True
 
 
 def _units(messages: Sequence[Message]) -> list[list[Message]]:

@@ -12,11 +12,11 @@ from typing import Any
 import httpx
 import numpy as np
 
-from planlens.agents.calls import Answer, Chat, ContextFull, Fault, Server, Write
-from planlens.agents.server import after_reasoning
+from planlens.agents.calls import Answer, ContextFull, Fault, Server, Write
+from planlens.episodes.grammar import after_reasoning
 from planlens.errors import PlanlensError
 from planlens.models.hub import load_tokenizer
-from planlens.prompts.template import Template, as_text
+from planlens.prompts.template import Chat, Template, as_text
 
 _TOO_LONG = re.compile(
     r"context.{0,20}(length|size|window)|(prompt|input|request).{0,20}too long|maximum.{0,30}tokens", re.IGNORECASE
@@ -53,9 +53,15 @@ class Endpoint(Server):
         alternate: bool = False,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not re.match(r"https?://[^/\s]+", url):
-            raise PlanlensError("an endpoint's address starts with http:// or https://, as in http://127.0.0.1:8000/v1")
-        self._url = httpx.URL(url).copy_with(path=httpx.URL(url).path.rstrip("/").removesuffix("/chat/completions"))
+        try:
+            parsed = httpx.URL(url)
+            if not (re.match(r"https?://[^/\s]+", url) and parsed.host and 0 <= (parsed.port or 0) < 2**16):
+                raise httpx.InvalidURL("one starts with http:// or https://, and has a host and a port under 65536")
+        except (httpx.InvalidURL, ValueError) as error:
+            raise PlanlensError(
+                f"cannot use this endpoint's address ({error}): write it as in http://127.0.0.1:8000/v1"
+            ) from None
+        self._url = parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/chat/completions"))
         self.url, self.name = str(self._url.copy_with(username=None, password=None, query=None)), model
         self._key = (api_key or os.environ.get("PLANLENS_API_KEY") or "").strip()
         self._timeout, self._retries, self._concurrency = timeout, retries, concurrency
@@ -73,10 +79,12 @@ class Endpoint(Server):
         known = self.template.provenance() if self.template else {}
         return known | {"model": self.name, "backend": "endpoint", "host": self.url, "config": options}
 
+    _identity = provenance
+
     def count(self, chat: Chat) -> int:
         if self.template is None:
             raise PlanlensError("counting an endpoint's tokens needs its tokenizer: give tokenizer= or --tokenizer")
-        return len(self.template.encode([self.template.render(chat.messages, chat.tools, chat.style)])[0])
+        return self.template.count(chat)
 
     def answer(self, calls: Sequence[Any]) -> Sequence[Answer | Fault]:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}

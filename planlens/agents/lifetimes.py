@@ -1,19 +1,20 @@
 """A context policy that is plain data: for each kind of part, how many steps it stays."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from planlens.agents.context import PolicyContext
 from planlens.episodes.decode import read_text
 from planlens.episodes.episode import Episode, Message
 from planlens.episodes.parts import TOOLS, parts_of, without
 from planlens.errors import PlanlensError
-from planlens.files import write_json
+from planlens.files import PathLike, to_json, write_atomically
 from planlens.storage.arrays import FORMAT_VERSION, check_format
+
+if TYPE_CHECKING:  # a saved policy opens without torch
+    from planlens.agents.context import PolicyContext
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +41,7 @@ class LifetimePolicy:
         said = [f"{kind} {words.get(steps, f'for {steps} steps')}" for kind, steps in self.lifetimes.items()]
         return f"LifetimePolicy({', '.join(said)})"
 
-    def __call__(self, history: list[Message], context: PolicyContext) -> list[Message]:
+    def __call__(self, history: list[Message], context: "PolicyContext") -> list[Message]:
         kept, context.tools = self.apply(history, context.tools)
         return kept
 
@@ -55,10 +56,13 @@ class LifetimePolicy:
         kept = [message for message in without(episode, old) if message is not None]
         return kept, () if any(part.index < 0 for part in old) else tools
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write a JSON file."""
+        write_atomically(path, self._packed())
+
+    def _packed(self) -> bytes:
         fields = {"lifetimes": dict(self.lifetimes), "tags": list(self.tags)}
-        write_json(Path(path).expanduser(), {"kind": "policy", "format_version": FORMAT_VERSION} | fields)
+        return (to_json({"kind": "policy", "format_version": FORMAT_VERSION} | fields, indent=1) + "\n").encode()
 
 
 def load_policy(path: Path) -> LifetimePolicy:

@@ -6,30 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from planlens.agents.agent import ACTION_WRITTEN, PATIENCE, REMINDER, Agent, find_action, system_prompt
-from planlens.agents.calls import Answer, Chat, Choose, Fault, Listen, Player, Server, Write
-from planlens.agents.context import Arm, PolicyContext, apply_policy, has_plan
-from planlens.companion.watch import Check
+from planlens.agents.agent import PATIENCE, REMINDER, Agent, system_prompt
+from planlens.agents.calls import Answer, Choose, Fault, Listen, Player, Write
+from planlens.agents.context import PolicyContext, apply_policy, has_plan
+from planlens.agents.watching import Check
 from planlens.environments.base import Environment, Observation
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message, Span
-from planlens.episodes.finders import find_thought
+from planlens.episodes.grammar import ACTION_WRITTEN, find_command, find_thought
 from planlens.episodes.plans import GUARD_RESUME
 from planlens.episodes.turns import Turn
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
 from planlens.models.engine.decoding import Decoding
-
-OUTCOMES = (
-    "success",
-    "failure",
-    "step_limit",
-    "stopped",
-    "unreadable",
-    "context_full",
-    "environment_error",
-    "model_error",
-)
-ERRORS = OUTCOMES[-2:]  # these say nothing of the agent or the policy
+from planlens.prompts.template import Chat
 
 
 class _Crash(Fault):
@@ -39,14 +28,16 @@ class _Crash(Fault):
 class Play:
     """`run()` gives the episode as a record of our format, with its outcome and a `log` of steps in `meta`."""
 
-    def __init__(
-        self, agent: Agent, server: Server, task: Environment, arm: Arm, seed: int, listen: Listen | None
-    ) -> None:
-        self._server, self._listen, self._whisper = server, listen, ""
-        self._agent, self._original, self._seed = agent, task, seed
+    def __init__(self, agent: Agent, task: Environment, context: PolicyContext, listen: Listen | None) -> None:
+        self._agent = agent
+        self._original = task
+        self._context = context
+        self._server = server = context._server
+        self._seed = context.seed
+        self._listen = listen
+        self._whisper = ""
         self._mode = agent.mode or (task.mode if server.has_states else "free")
         self._guard_after = task.guard_after if agent.guard_after == "default" else agent.guard_after
-        self._context = PolicyContext(server, arm, seed)
         prompt = system_prompt(agent, task, self._mode)
         self._messages = [Message("system", prompt)] if prompt else []
         self._log: list[dict[str, Any]] = []
@@ -137,7 +128,8 @@ class Play:
         if plan is None and self._mode == "expert":
             plan = "\n".join(f"{number}. {action}" for number, action in enumerate(self._script[step:], 1))
         elif plan is None:  # written from the whole history, so that every policy starts from the same kind of plan
-            chat, decoding = Chat((*self._messages, request)), Decoding(agent.plan_tokens, agent.temperature)
+            chat = replace(self._context._frame, messages=(*self._messages, request))
+            decoding = Decoding(agent.plan_tokens, agent.temperature)
             answer = yield Write(chat=chat, decoding=decoding, seed=derive_seed(self._seed, "plan"))
             plan, self._plan_tokens = answer.text.strip(), answer.prompt_tokens + answer.new_tokens
         self._messages += [request, Message("assistant", plan, (PLAN,)), Message("user", GUARD_RESUME, (GUARD,))]
@@ -145,6 +137,7 @@ class Play:
     def _act(self, step: int, chat: Chat, choices: Sequence[str], attempt: int) -> Player[Answer]:
         agent, seed = self._agent, derive_seed(self._seed, step) + attempt
         call: dict[str, Any] = {"chat": chat, "is_step": True, "listen": self._listen, "seed": seed}
+        call["edits"] = tuple(self._context._edits)
         if self._mode == "expert":
             return Answer(0, text=self._script[step])
         if self._mode == "free":
@@ -159,7 +152,7 @@ class Play:
     def _say(self, answer: Answer, choices: Sequence[str]) -> str | None:
         """Add the reply to the history, and give its action."""
         text = answer.text.strip()
-        place = find_action(text, choices, answer.finished) if self._mode == "free" else (0, len(text))
+        place = find_command(text, choices, answer.finished) if self._mode == "free" else (0, len(text))
         message = Message("assistant", text, spans=(Span("action", *place),) if place else ())
         unplanned = self._guard_after is None and not has_plan(self._messages)
         if unplanned and (thought := find_thought(text)):

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,9 @@ from planlens.agents.lifetimes import LifetimePolicy, load_policy
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message
 from planlens.errors import PlanlensError
 from planlens.prompts.template import as_text
+
+_Given = str | Path | Policy
+Policies = _Given | Iterable[_Given] | Mapping[str, _Given] | None
 
 MASK = "[omitted]"
 SUMMARY_REQUEST = (

@@ -1,32 +1,41 @@
 """Carry-over: what a plan leaves behind in later tokens, once it can no longer be attended to."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from einops import rearrange
 
 from planlens import stats
-from planlens.analyses.steps import Selection, Step
+from planlens.analyses.resuming import resumable
+from planlens.analyses.steps import Step, changed_steps, keys_of, labels_of
 from planlens.conditions import ORIGINAL
-from planlens.episodes.episode import GUARD, PLAN, Episode
+from planlens.edits.kinds import Hide
+from planlens.episodes.episode import PLAN
+from planlens.episodes.io import Source
 from planlens.episodes.plans import PlanChoice
-from planlens.models.base import Model
-from planlens.models.engine.jobs import Reading
-from planlens.models.load import load_model
+from planlens.files import PathLike, guarding_inputs
+from planlens.layers import Layers
+from planlens.models.load import ModelLike, load_model
 from planlens.pairing import cosine_distance
-from planlens.prompts.marks import Change, Mark
-from planlens.prompts.tree import Prompt, Tree
+from planlens.primitives.measurement import Measurement
+from planlens.primitives.step_prompts import step_prompts
+from planlens.prompts.step import StepPrompt
+from planlens.report.causal_plots import plot_carry_over
+from planlens.report.page import Report
+from planlens.report.plots import panels
+from planlens.report.result import Result
+from planlens.storage.folder import Folder, Kind, figures
 
 _TEXTS = {ORIGINAL: "plan", "filler": "filler", "swap": "swap"}
 _RUNS = ("visible", "late", "always", "deleted")
 _DISTANCES = {"late": (0, 1), "always": (0, 2), "gap": (1, 2), "deleted": (1, 3)}
-_OBSERVATION = "\0observation"  # a tag that no user has
 
 
 @dataclass(frozen=True, repr=False)
-class CarryOver:
+class CarryOver(Result):
     """What `carry_over` gives. `steps` has a row for each step, `text` in the plan's place, and `span` hidden.
 
     Its distances are means over the layers: `late` and `always` from the run with the span in view, `gap` between those
@@ -36,6 +45,10 @@ class CarryOver:
 
     steps: pd.DataFrame
     provenance: dict[str, Any]
+    notes: list[str] = field(default_factory=list)
+    _kind = Kind(
+        "carry-over", "Carry-over", ("steps.csv", "summary.csv", "behaviour.csv", *figures("plan", "exchange"))
+    )
 
     def __repr__(self) -> str:
         return f"CarryOver({self.steps['episode'].nunique()} episodes)\n" + "\n".join(self.verdicts)
@@ -86,6 +99,21 @@ class CarryOver:
             )
         return said or ["No episode has a second step after its plan, so nothing can be claimed."]
 
+    def _fill(self, report: Report) -> None:
+        report.text(
+            f"{self.provenance['model']} read {self.steps['episode'].nunique()} episodes. At each step the plan is in "
+            "view, or hidden late (from the observation before the step), or hidden always (from every token after "
+            "it). Positions are kept. What separates the last two is what the plan left in later tokens.",
+            *self.verdicts,
+        )
+        for span in self.steps["span"].unique():
+            left, right = panels(2)
+            plot_carry_over(self.summary, left, span=span)
+            plot_carry_over(self.summary, right, span=span, value="gap")
+            report.figure(span, left, "Any text leaves something in later states, so a gap alone shows no stored plan.")
+        report.table(self.behaviour, "The recorded action's gain in log-probability, in nats, over a swapped plan.")
+        report.table(self.summary, "Every measure", folded=True)
+
     def _mean(self, values: pd.Series, rows: pd.DataFrame) -> tuple[float, float, float]:
         known = values.notna().to_numpy()
         if not known.any():
@@ -94,17 +122,20 @@ class CarryOver:
         return stats.ratio_of_sums(values.to_numpy()[known], np.ones(len(tasks)), tasks, self.provenance["seed"])
 
 
+@guarding_inputs()
 def carry_over(
-    model: Any,
-    episodes: Any,
+    model: ModelLike,
+    episodes: Source,
     *,
-    layers: Any = None,
+    layers: Layers = None,
     max_offset: int | None = 5,
     plan: PlanChoice = None,
     guard_after: int | None = None,
     limit: int | None = None,
     keep_reasoning: bool = False,
     seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> CarryOver:
     """At each step after the plan, compare three runs, for the plan, for filler and for a swapped plan.
@@ -113,47 +144,43 @@ def carry_over(
     from every token after it. Positions are kept. That is done for the text alone and, where there is a guard,
     for the whole exchange. The other arguments are those of `replay`.
     """
+    folder = Folder(out, CarryOver._kind, overwrite).check()
     model = load_model(model, lazy=True)
-    resolved = model.layers("resid", layers)
-    selection = Selection(plan, guard_after, max_offset, limit, keep_reasoning, seed, progress)
-    found = selection.steps(model, episodes, ["filler", "swap", "strip"], scored=True)
-    trees, labels = [], []
-    for steps in found:
-        cases = [case for step in steps for case in _cases(model, step)]
-        trees.append(Tree([prompt for _, prompts in cases for prompt in prompts]))
-        labels += [line for line, _ in cases]
-    columns = []
-    for readout in selection.read(model, trees, Reading([("resid", x) for x in resolved]), "carry-over"):
-        states = readout.states.reshape(-1, len(_RUNS), *readout.states.shape[1:])
-        distances = [cosine_distance(states[:, a], states[:, b]).mean(axis=1) for a, b in _DISTANCES.values()]
-        columns.append(np.c_[np.array(distances).T, readout.total_logprobs.reshape(-1, len(_RUNS))])
-    measured = pd.DataFrame(np.concatenate(columns), columns=[*_DISTANCES, *(f"logprob_{run}" for run in _RUNS)])
-    return CarryOver(pd.DataFrame(labels).join(measured), model.provenance() | {"layers": resolved, "seed": seed})
+    layers = model.layers("resid", layers)
+    prompts = step_prompts(
+        model, episodes, conditions=["filler", "swap", "strip"], plan=plan, guard_after=guard_after,
+        keep_reasoning=keep_reasoning, through="action", limit=limit, seed=seed, progress=progress,
+    )  # fmt: skip
+    steps = changed_steps(prompts, max_offset)
+
+    def measure(names: list[str]) -> pd.DataFrame:
+        cases = [case for name in names for step in steps[name] for case in _cases(step)]
+        runs = [prompt for _, prompts in cases for prompt in prompts]
+        measured = Measurement(model, runs, layers=layers, score="action").run(progress=False)
+        states = rearrange(measured.states.values, "(case run) layer width -> run case layer width", run=len(_RUNS))
+        logprobs = rearrange(measured.scores["logprob"].to_numpy(), "(case run) -> run case", run=len(_RUNS))
+        columns = {name: cosine_distance(states[a], states[b]).mean(axis=1) for name, (a, b) in _DISTANCES.items()}
+        columns |= {f"logprob_{run}": values for run, values in zip(_RUNS, logprobs, strict=True)}
+        return pd.DataFrame([labels for labels, _ in cases]).assign(**columns)
+
+    provenance = model.provenance() | prompts.provenance | {"layers": layers}
+    return CarryOver(
+        resumable(folder, provenance, keys_of(steps), measure, progress), provenance, prompts.notes
+    )._write(folder)
 
 
-def _cases(model: Model, step: Step) -> list[tuple[dict[str, Any], list[Prompt]]]:
+def _cases(step: Step) -> list[tuple[dict[str, Any], list[StepPrompt]]]:
     """For each text and span, its labels and a prompt for each of `_RUNS`."""
     cases = []
     for condition, text in _TEXTS.items():
-        episode, prompt = step.variants[condition], step.prompts[condition]
-        own, guard = (step.positions(model, episode, tag) for tag in (PLAN, GUARD))
-        spans = {"plan": own}
-        if len(guard):
-            both = np.union1d(own, guard)
-            spans["exchange"] = np.arange(both[0], both[-1] + 1) if len(episode.pieces(PLAN)) == 1 else both
-        observed = step.positions(model, _with_observation_tagged(episode, step.labels["step"]), _OBSERVATION)
-        for name, span in spans.items() if len(own) else ():
-            later, hide = np.setdiff1d(np.arange(span[0], len(prompt.ids)), span), Change("hide", span)
-            late = later[later >= observed.min(initial=prompt.read[0])]
-            hidden = [replace(prompt, marks=(Mark(hide, positions),)) for positions in (late, later)]
-            cases.append((step.labels | {"span": name, "text": text}, [prompt, *hidden, step.prompts["strip"]]))
+        prompt = step[condition]
+        spans = {"plan": prompt.positions("span:plan")}
+        if len(guard := prompt.positions("span:guard")):
+            both = np.union1d(spans["plan"], guard)
+            is_one_exchange = prompt.episode and len(prompt.episode.pieces(PLAN)) == 1
+            spans["exchange"] = np.arange(both[0], both[-1] + 1) if is_one_exchange else both
+        late = slice(int(prompt.positions("observation").min(initial=len(prompt.ids) - 1)), None)
+        for name, span in spans.items() if len(spans["plan"]) else ():
+            hidden = [prompt.with_edits(Hide(span, at=at)) for at in (late, "all")]
+            cases.append((labels_of(step) | {"span": name, "text": text}, [prompt, *hidden, step["strip"]]))
     return cases
-
-
-def _with_observation_tagged(episode: Episode, step: int) -> Episode:
-    """Tag the turns between the step and the assistant's turn before it."""
-    messages, index = list(episode.messages), episode.steps[step] - 1
-    while index >= 0 and messages[index].role != "assistant":
-        messages[index] = replace(messages[index], tags=(*messages[index].tags, _OBSERVATION))
-        index -= 1
-    return episode.with_messages(messages)

@@ -9,19 +9,29 @@ import pandas as pd
 
 from planlens import stats
 from planlens.agents.context import Policy, PolicyContext
-from planlens.agents.policies import resolve_policies
+from planlens.agents.policies import Policies, resolve_policies
 from planlens.agents.server import ModelServer
-from planlens.analyses.stress.experiment import Experiment, Out
+from planlens.analyses.stress.experiment import AgentLike, Experiment, Tasks
 from planlens.edits import directions
-from planlens.edits.editor import Editor, Target
-from planlens.edits.kinds import Add, At, Heads
+from planlens.edits.kinds import Add, Heads
 from planlens.episodes.episode import Message
 from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError, warn
+from planlens.files import PathLike, guarding_inputs
 from planlens.hashing import derive_seed
+from planlens.layers import Layers
 from planlens.models.base import Model
-from planlens.prompts.tree import Prompt, Tree
+from planlens.primitives.capture import capture
+from planlens.primitives.inputs import prompts_of
+from planlens.primitives.logprobs import logprobs
+from planlens.probes.probe import Probe
+from planlens.prompts.where import Place
+from planlens.report.causal_plots import plot_steering
+from planlens.report.page import Report
+from planlens.report.plots import panels
+from planlens.report.result import ResultTable
 from planlens.storage.activations import Activations
+from planlens.storage.folder import Kind, figures
 
 UNSTEERED = "unsteered"
 FLUENT_TEXT = (
@@ -34,29 +44,42 @@ _OPENING = 4  # tokens of the text that are neither steered nor scored: the firs
 Setting = tuple[int, float, str]  # layer, strength, and "given" or "random"
 
 
+class Steering(ResultTable):
+    _kind = Kind("stress", "Steering", ("steering.csv", *figures("steering")))  # its work is a stress test's
+
+    def _fill(self, report: Report) -> None:
+        left, right = panels(2)
+        plot_steering(self, left)
+        plot_steering(self, right, value="damage")
+        report.figure("steering", left, "Bands are 95% intervals over tasks. Damage is measured on a few sentences.")
+        report.table(self, "Every setting")
+
+
+@guarding_inputs()
 def steer(
-    agent: Any,
-    tasks: Any,
-    direction: Any,
+    agent: AgentLike,
+    tasks: Tasks,
+    direction: directions.Direction,
     *,
-    layers: Any = None,
+    layers: Layers = None,
     strengths: Sequence[float] = (0.25, 0.5, 1.0, 2.0),
     heads: Heads | None = None,
-    at: At = "onward",
-    probe: Any = None,
+    at: Place = "onward",
+    probe: Probe | PathLike | None = None,
     threshold: float | None = None,
-    policy: Any = "none",
-    budget: Any = 4,
+    policy: Policies = "none",
+    budget: int | str = 4,
     text: str = FLUENT_TEXT,
     runs: int = 1,
     plan: PlanChoice = None,
     guard_after: int | None = None,
+    keep_reasoning: bool = False,
     seed: int = 0,
-    out: Out = None,
+    out: PathLike | None = None,
     batch_size: int | None = None,
     overwrite: bool = False,
     progress: bool = True,
-) -> pd.DataFrame:
+) -> Steering:
     """Add a direction at each layer and strength, and beside each a random direction of the same norm.
 
     With environments for `tasks` the outcome is success, and with episodes the recorded actions' log-probability a
@@ -70,7 +93,8 @@ def steer(
         probe: With `threshold`, steer only at steps where the probe's value is under it.
         policy: The context policy under which to steer, at `budget`. The other arguments are those of `stress`.
     """
-    experiment = Experiment(agent, tasks, None, runs, plan, guard_after, seed)
+    experiment = Experiment(agent, tasks, None, runs, plan, guard_after, seed, keep_reasoning)
+    folder = experiment.folder(out, overwrite, Steering._kind)
     if not isinstance(experiment.server, ModelServer):
         raise PlanlensError("steering needs the model's states, which an endpoint or an expert lacks: load the model")
     model = experiment.server.model
@@ -93,7 +117,7 @@ def steer(
     policies |= {_name(s): functools.partial(_steered, base, edits(s, at), probe is not None) for s in settings}
     sweep = experiment.sweep(policies, [budget], probe, threshold)
     whole_tasks = len(sweep.arms) * max(1, 32 // len(sweep.arms))  # a task's settings share its prompts
-    result = experiment.run(sweep, out, batch_size or whole_tasks, overwrite, progress)
+    result = experiment.run(sweep, folder, batch_size or whole_tasks, progress)
     if result._idle_edits:
         raise PlanlensError(f"steering at {at!r} touches no token of any step: check where it acts")
     for note in result.faults:
@@ -108,7 +132,9 @@ def steer(
     pairs = [result.paired(ours, random)["p"] for ours, random in zip(names[::2], names[1::2], strict=True)]
     table.loc[::2, "p_random"] = stats.holm(np.array(pairs))
     table["steered"] = result.steps["edited"].astype(float).groupby(result.steps["policy"]).mean()[names].to_numpy()
-    return table.astype({"tasks": int}).assign(damage=_damage(model, ids, [edits(s, "onward") for s in settings]))
+    table["damage"] = _damage(model, ids, [edits(setting, "onward") for setting in settings])
+    notes = [*result.provenance.get("notes", ()), *result.faults]
+    return Steering(table.astype({"tasks": int}), notes, result.provenance)._write(folder)
 
 
 def _name(setting: Setting) -> str:
@@ -134,15 +160,14 @@ def _vectors(
         units[x, "random"] = directions.unit(np.random.default_rng(derive_seed(seed, x)).normal(size=model.d_model))
     if heads is None:
         return {key: {key[0]: vector} for key, vector in units.items()}
-    tree = Tree([Prompt(ids, np.array([position])) for position in range(_OPENING, len(ids))])
-    (readout,) = model.run([tree], "resid", list(given))
+    states = capture(model, ids, layers=list(given), read=f"tokens:prompt[{_OPENING}:]", progress=False)
     space = directions.HeadSpace(model, heads)
-    norms = dict(zip(given, np.median(np.linalg.norm(readout.states, axis=-1), axis=0), strict=True))
+    norms = dict(zip(given, np.median(np.linalg.norm(states.values, axis=-1), axis=0), strict=True))
     return {key: space.share_of(vector * norms[key[0]]) for key, vector in units.items()}
 
 
 def _edits(
-    vectors: dict[tuple[int, str], dict[int, np.ndarray]], relative: bool, setting: Setting, at: At
+    vectors: dict[tuple[int, str], dict[int, np.ndarray]], relative: bool, setting: Setting, at: Place
 ) -> list[Add]:
     layer, strength, kind = setting
     return [
@@ -158,7 +183,7 @@ def _edits(
 
 
 def _damage(model: Model, ids: np.ndarray, settings: Sequence[Sequence[Add]]) -> np.ndarray:
-    plain = Prompt(ids, np.empty(0, int), len(ids) - _OPENING)
-    trees = [Tree([Editor(model, edits).marked(plain, Target(_OPENING))]) for edits in [(), *settings]]
-    means = np.array([readout.logprobs[0].mean() for readout in model.run(trees, "resid", [])])
+    (plain,) = prompts_of(model, ids[:_OPENING], ids[_OPENING:])
+    scores = logprobs(model, [plain.with_edits(*edits) for edits in [(), *settings]], progress=False)
+    means = (scores["logprob"] / scores["tokens"]).to_numpy()
     return means[0] - means[1:]

@@ -8,6 +8,7 @@ import typer
 
 from planlens.cli import agents, audit, companion, inspect, replay
 from planlens.errors import PlanlensError, PlanlensWarning
+from planlens.files import guarding_inputs
 
 app = typer.Typer(
     help="Measure which parts of an agent's context a model still depends on.",
@@ -38,7 +39,8 @@ def main() -> None:
     warnings.showwarning = show  # type: ignore[assignment]
     warnings.simplefilter("always", PlanlensWarning)
     try:
-        app(prog_name="planlens")
+        with guarding_inputs():
+            app(prog_name="planlens")
     except PlanlensError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -7,7 +7,18 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import planlens as pl
-from planlens.cli.shared import Format, Out, Overwrite, Plan, Text, all_episodes, imported, model_options, with_groups
+from planlens.cli.shared import (
+    Format,
+    KeepReasoning,
+    Out,
+    Overwrite,
+    Plan,
+    Text,
+    all_episodes,
+    imported,
+    model_options,
+    with_groups,
+)
 from planlens.episodes.decode import read_text
 from planlens.errors import PlanlensError
 
@@ -88,6 +99,7 @@ def stress(
     rate: Annotated[float, Option(min=0, max=1, help="The firing rate that the pilot aims for.")] = 0.3,
     format: Format = None,
     plan: Plan = None,
+    keep_reasoning: KeepReasoning = False,
     limit: Limit = None,
     skip: Skip = 0,
     runs: Runs = 1,
@@ -103,6 +115,7 @@ def stress(
         "budgets": budgets,
         "probe": probe,
         "threshold": threshold,
+        "keep_reasoning": keep_reasoning,
         "batch_size": batch_size,
     }
     if files:

@@ -8,13 +8,11 @@ from typer import Argument, Option
 
 import planlens as pl
 from planlens.cli.agents import Seed
-from planlens.cli.shared import Format, Text, all_episodes, model_options, with_groups
-from planlens.errors import PlanlensError
+from planlens.cli.shared import Format, Out, Overwrite, Text, all_episodes, model_options, with_groups
 
 app = typer.Typer(help="Catch a looping agent.", no_args_is_help=True, rich_markup_mode=None)
 
 Logs = Annotated[list[Path], Argument(metavar="FILE...", help="Transcripts, or the episodes.jsonl of a recording.")]
-Folder = Annotated[Path, Option(help="The folder to write to.")]
 Limit = Annotated[int | None, Option(min=1, help="Use only the first episodes.")]
 FalseAlarms = Annotated[float, Option(min=0, max=1, help="The share of quiet steps that may raise an alarm.")]
 
@@ -24,7 +22,7 @@ FalseAlarms = Annotated[float, Option(min=0, max=1, help="The share of quiet ste
 def train(
     model: dict[str, Any],
     files: Logs,
-    out: Folder = Path("planlens-companion"),
+    out: Out = Path("planlens-companion"),
     labels: Annotated[
         str, Option(help="loop, soon, llm or a CSV file. Of several, the first trains the probe.")
     ] = "loop",
@@ -34,18 +32,14 @@ def train(
     format: Format = None,
     limit: Limit = None,
     seed: Seed = 0,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the probe that the folder holds.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train the probe companion, and score it beside its baselines."""
-    if (out / "probe.safetensors").exists() and not overwrite:
-        raise PlanlensError(f"{out} already holds a probe: choose another folder, or replace it with --overwrite")
     episodes = all_episodes(files, format)[:limit]
-    from planlens.analyses.companions.page import write_training
-
     sources = [pl.LLMMonitor() if name == "llm" else name for name in labels.split(",")]
     options: dict[str, Any] = {"layers": layers, "window": window, "false_alarm_rate": false_alarm_rate, "seed": seed}
+    options |= {"out": out, "overwrite": overwrite}
     training = pl.train_companion(pl.load_model(**model, lazy=True), episodes, labels=sources, **options)
-    write_training(training, out)
     print(f"{training}\nProbe: {out / 'probe.safetensors'}\nReport: {out / 'report.html'}")
 
 
@@ -54,7 +48,7 @@ def train(
 def scan(
     model: dict[str, Any],
     files: Logs,
-    out: Folder = Path("planlens-scan"),
+    out: Out = Path("planlens-scan"),
     probe: Annotated[Path | None, Option(help="A trained probe. With neither this nor --llm, text repetition.")] = None,
     llm: Annotated[bool, Option("--llm", help="Ask the model; with --probe, only where the probe fires.")] = False,
     threshold: Annotated[float | None, Option(help="In place of the one for the false-alarm rate.")] = None,
@@ -64,17 +58,17 @@ def scan(
     format: Format = None,
     limit: Limit = None,
     seed: Seed = 0,
+    overwrite: Overwrite = False,
 ) -> None:
     """Score each step of logged episodes, and write a page with the scores beside the text."""
     episodes = all_episodes(files, format)[:limit]
-    from planlens.analyses.companions.page import write_scan
-
     monitor: Any = pl.LLMMonitor() if llm else pl.RepetitionMonitor(0.9 if threshold is None else threshold)
     name = "The LLM companion" if llm else "Text repetition"
     if probe:
         first = pl.ProbeMonitor(probe, threshold=threshold, false_alarm_rate=false_alarm_rate)
         monitor, name = (pl.Cascade(first, monitor), "The cascade") if llm else (first, "The probe")
     reader = pl.load_model(**model, lazy=True) if probe or llm else None
-    table = pl.scan(monitor, episodes, model=reader, hits=hits, cooldown=cooldown, seed=seed)
-    write_scan(table, name, out)
+    table = pl.scan(
+        monitor, episodes, model=reader, hits=hits, cooldown=cooldown, seed=seed, out=out, overwrite=overwrite
+    )
     print(f"{name} raised {table['alarm'].sum()} alarms in {len(episodes)} episodes.\nReport: {out / 'report.html'}")

@@ -4,13 +4,15 @@ import difflib
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from planlens.cli.shared import Files, Format, GuardAfter, Plan, Text, episodes_from
+import planlens as pl
+from planlens.cli.shared import Files, Format, GuardAfter, KeepReasoning, Plan, Text, episodes_from
 from planlens.episodes.episode import Episode
 from planlens.episodes.io import write_episodes
 from planlens.episodes.plans import describe_plan, mark_plan, move_plan_to_guard, parse_choice
@@ -28,18 +30,15 @@ def inspect(
     template: Annotated[Path | None, Option(help="A chat template file, in place of the model's own.")] = None,
     step: Annotated[int | None, Option(min=0, help="Print this step's exact prompt. Needs --model.")] = None,
     conditions: Annotated[str, Option(help="The two whose prompts --step compares.")] = "original,strip",
-    keep_reasoning: Annotated[bool, Option("--keep-reasoning", help="Keep reasoning that the template drops.")] = False,
+    keep_reasoning: KeepReasoning = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list, one object for each episode.")] = False,
 ) -> None:
     """Show each episode's steps and plan, and with a model its tokens and prompts."""
     parse_choice(plan)
     if model is None and (step is not None or template):
         raise PlanlensError("a prompt depends on the model's template: give --model")
-    episodes, reader = episodes_from(files, format), None
-    if model is not None:
-        from planlens.models.load import load_model
-
-        reader = load_model(model, template=template, lazy=True)
+    episodes = episodes_from(files, format)
+    reader = None if model is None else pl.load_model(model, template=template, lazy=True)
     if step is not None:
         return print(_prompts(reader, list(episodes), episode, step, conditions, plan, guard_after, keep_reasoning))
     chosen = (e for e in episodes if episode in (None, e.id))
@@ -75,7 +74,7 @@ def convert(
 ) -> None:
     """Write transcripts in planlens's own format, with their plans tagged."""
     parse_choice(plan)
-    if os.path.exists(out) and (not overwrite or any(file.exists() and out.samefile(file) for file in files)):
+    if os.path.lexists(out.expanduser()) and not overwrite:
         raise PlanlensError(f"{out} exists: choose another name, or if it is no input, replace it with --overwrite")
 
     def planned() -> Iterable[Episode]:
@@ -111,11 +110,10 @@ def _describe(
     elif not problem and max(offsets or [0]) < 1:
         problem = "its plan has no step after it"
     if model is not None and episode.steps:
-        from planlens.prompts.steps import render_steps
-
         try:
-            texts = render_steps(model.template, episode, model.template.style(episode, keep_reasoning))
-            tokens = [len(ids) for ids in model.template.encode(texts)]
+            with warnings.catch_warnings(action="ignore", category=pl.PlanlensWarning):
+                prompts = pl.step_prompts(model, episode, keep_reasoning=keep_reasoning, through=None)
+            tokens = prompts.rows["tokens"].tolist()
         except PlanlensError as error:
             problem = problem or str(error)
         if model.window and max(tokens, default=0) > model.window:
@@ -148,28 +146,23 @@ def _prompts(
     keep_reasoning: bool,
 ) -> str:
     """One step's prompt under two conditions, as replay would make them."""
-    from planlens.analyses.replay.prepare import Recipe
-    from planlens.analyses.replay.replay import plan_work
-    from planlens.conditions import ORIGINAL, resolve_conditions
-    from planlens.prompts.steps import render_steps
-    from planlens.prompts.template import visible
-
     names, chosen = [part.strip() for part in conditions.split(",")], [e for e in episodes if name in (None, e.id)][:1]
     if len({*names}) != 2 or not chosen:
         raise PlanlensError(
             "give two conditions, such as original,filler" if chosen else f"there is no episode {name!r}"
         )
-    named = resolve_conditions([n for n in names if n != ORIGINAL])
-    recipe = Recipe(named, plan, guard_after, "last", False, keep_reasoning, fit_window=True, seed=0)
     ordered = chosen + [e for e in episodes if e is not chosen[0]]  # the others may give a plan to swap in
-    (prepared,) = plan_work(model, ordered, recipe, "resid", None, 1, None, 0, False)[1].prepared
-    if step >= prepared.fields["steps"] or not {*names} <= {*prepared.variants}:
-        last, made = prepared.fields["steps"] - 1, ", ".join(prepared.variants)
-        raise PlanlensError(f"episode {prepared.id!r} has steps 0 to {last}, under {made}: choose among those")
-    texts = [render_steps(model.template, prepared.variants[n], prepared.style)[step] for n in names]
-    first, second = (f"{n} ({len(ids)} tokens)" for n, ids in zip(names, model.template.encode(texts), strict=True))
-    a, b = (visible(text).split("\n") for text in texts)
-    lines = [f"{_one_line(prepared.id)}, step {step}: - only in {first}, + only in {second}"]
+    options: dict[str, Any] = {"plan": plan, "guard_after": guard_after, "keep_reasoning": keep_reasoning}
+    changed = [condition for condition in names if condition != "original"]
+    steps = pl.step_prompts(model, ordered, conditions=changed, through=None, limit=1, **options).by_step()
+    if step >= len(steps) or not {*names} <= {*steps[0]}:
+        made = ", ".join(steps[0])
+        raise PlanlensError(
+            f"episode {chosen[0].id!r} has steps 0 to {len(steps) - 1}, under {made}: choose among those"
+        )
+    first, second = (f"{condition} ({len(steps[step][condition].ids)} tokens)" for condition in names)
+    a, b = (steps[step][condition].text.split("\n") for condition in names)
+    lines = [f"{_one_line(chosen[0].id)}, step {step}: - only in {first}, + only in {second}"]
     for kind, a0, a1, b0, b1 in difflib.SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
         lines += (
             [f"  {line}" for line in a[a0:a1]]

@@ -10,6 +10,7 @@ from planlens.cli.shared import (
     Files,
     Format,
     GuardAfter,
+    KeepReasoning,
     Out,
     Overwrite,
     Plan,
@@ -37,7 +38,7 @@ def replay(
     site: Annotated[str, Option(help="resid, attn_out, mlp_out, heads, or a hook name.")] = "resid",
     read: Annotated[str, Option(help="last (the prompt's last token), reply, or span:TAG.")] = "last",
     behaviour: Annotated[bool, Option("--behaviour", help="Also score the recorded actions.")] = False,
-    keep_reasoning: Annotated[bool, Option("--keep-reasoning", help="Keep reasoning that the template drops.")] = False,
+    keep_reasoning: KeepReasoning = False,
     fit_window: Annotated[bool, Option("--fit-window", help="Keep the steps that fit the model's window.")] = False,
     seed: Annotated[int, Option(help="Seeds the controls.")] = 0,
     overwrite: Overwrite = False,
@@ -51,21 +52,9 @@ def replay(
     parse_choice(plan)
     episodes = all_episodes(files, format)
     loaded = pl.load_model(**model, lazy=True)
-    options: dict[str, Any] = {
-        "conditions": conditions,
-        "layers": None if layers == "all" else layers,
-        "plan": plan,
-        "guard_after": guard_after,
-        "site": site,
-        "read": read,
-        "behaviour": behaviour,
-        "keep_reasoning": keep_reasoning,
-        "fit_window": fit_window,
-        "limit": limit,
-        "shard": shard,
-        "seed": seed,
-        "out": out,
-    }
+    options: dict[str, Any] = {"conditions": conditions, "layers": None if layers == "all" else layers, "site": site}
+    options |= {"plan": plan, "guard_after": guard_after, "keep_reasoning": keep_reasoning, "fit_window": fit_window}
+    options |= {"read": read, "behaviour": behaviour, "limit": limit, "shard": shard, "seed": seed, "out": out}
     if dry_run:
         print(pl.dry_run(loaded, episodes, **options))
     else:

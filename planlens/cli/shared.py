@@ -19,6 +19,7 @@ from planlens.errors import PlanlensError
 Text = str | None
 Out = Annotated[Path, Option(help="The folder to write to. A stopped run resumes from it.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
+KeepReasoning = Annotated[bool, Option("--keep-reasoning", help="Keep reasoning that the template drops.")]
 Files = Annotated[
     list[Path] | None, Argument(metavar="[FILE]...", help="Files, folders or globs. With none, the example episodes.")
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from planlens.agents.server import server_of
 from planlens.companion.verdict import ON_TRACK, STATUSES, UNKNOWN, MonitorContext, Verdict
+from planlens.episodes.grammar import answer_of, is_thinking
 from planlens.episodes.turns import Turn
 from planlens.errors import PlanlensError
 
@@ -67,7 +68,7 @@ class LLMMonitor:
 
 def as_lines(turns: Sequence[Turn]) -> str:
     def shown(text: str) -> str:
-        line = " ".join(text.rpartition("</think>")[2].split())
+        line = " ".join(answer_of(text).split())
         return line if len(line) <= _SHOWN else f"{line[: _SHOWN // 2]} … {line[-_SHOWN // 2 :]}"
 
     return "\n".join(f"Seen: {shown(turn.observation)}\nAgent: {shown(turn.reply)}" for turn in turns)
@@ -75,7 +76,7 @@ def as_lines(turns: Sequence[Turn]) -> str:
 
 def read_verdict(reply: str) -> Verdict:
     """The one status on the `Status:` line, or else the one in capitals. Anything else is unreadable."""
-    text = reply.rpartition("</think>")[2]
+    text = answer_of(reply)
 
     def line(label: str) -> str:
         match = re.search(rf"""\b{label}[*"]*:[*\s"]*([^\n"]*)""", text, re.IGNORECASE)
@@ -83,7 +84,7 @@ def read_verdict(reply: str) -> Verdict:
 
     words = _STATUS.findall(line("status")) or [word for word in _STATUS.findall(text) if word.isupper()]
     found = {re.sub("[ -]", "_", word.upper()) for word in words}
-    if len(found) != 1 or "<think>" in text or re.search(r"(?i)\bnot\W+" + _STATUS.pattern, line("status") or text):
+    if len(found) != 1 or is_thinking(text) or re.search(r"(?i)\bnot\W+" + _STATUS.pattern, line("status") or text):
         return Verdict(UNKNOWN, reason=f"unreadable verdict: {reply.strip()[:200]!r}")
     status = found.pop()
     return Verdict(status, float(status != ON_TRACK), line("reason"), line("guidance"))

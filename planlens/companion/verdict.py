@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from planlens.agents.calls import Asker, Chat, Choose, Server, Write
+from planlens.agents.calls import Asker, Choose, Server, Write
 from planlens.episodes.episode import Message
 from planlens.episodes.turns import Turn
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
 from planlens.models.engine.decoding import Decoding
+from planlens.prompts.template import Chat
 
 ON_TRACK, LOOPING, DRIFTING, STUCK, DEGRADED, UNKNOWN = STATUSES = (
     "ON_TRACK", "LOOPING", "DRIFTING", "STUCK", "DEGRADED", "UNKNOWN",

@@ -1,6 +1,5 @@
 """From verdicts to alarms, and from alarms to interventions."""
 
-import math
 import time
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass, replace
@@ -10,6 +9,7 @@ import numpy as np
 
 from planlens.agents.calls import Fault, Listen, Player, Server, drive
 from planlens.agents.server import ModelServer, server_of
+from planlens.agents.watching import Check
 from planlens.companion.llm import LLMMonitor
 from planlens.companion.monitors import parts_of
 from planlens.companion.probe import ProbeMonitor
@@ -34,26 +34,6 @@ GUIDANCE = {
     STUCK: "This is getting nowhere. Try another way.",
     DEGRADED: "You may be going in circles. Read the task again, and do something that you have not tried yet.",
 }
-
-
-@dataclass(frozen=True)
-class Check:
-    """One look at one step. `status` is None where the monitor skipped the step.
-
-    `response` says what to do: None, `"whisper"` (put `guidance` in the next prompt only), `"guide"` (keep it in the
-    history), `"redo"` (keep it, and take this step again), `"stop"`, or `"dismissed"` by a person.
-    """
-
-    step: int
-    status: str | None = None
-    score: float = math.nan
-    reason: str = ""
-    alarm: bool = False
-    response: str | None = None
-    guidance: str | None = None
-    fault: str | None = None
-    tokens: float = 0
-    seconds: float = 0.0
 
 
 def ask_in_terminal(check: Check) -> str | bool:
@@ -120,16 +100,15 @@ class Companion:
     def _probes(self) -> list[ProbeMonitor]:
         return [part for part in parts_of(self.monitor) if isinstance(part, ProbeMonitor)]
 
-
-def listening_of(companion: Companion, server: Server) -> Listen | None:
-    """What the companion reads from the agent's model, after a check that it can."""
-    for probe in companion._probes:
-        if not isinstance(server, ModelServer):
-            raise PlanlensError(
-                "a probe needs hidden states, which an endpoint lacks: load the model, or use an LLMMonitor"
-            )
-        probe.check_model(server.provenance(), server.model.d_model)
-    return next((probe.listen for probe in companion._probes), None)
+    def _listening(self, server: Server) -> Listen | None:
+        """What the companion reads from the agent's model, after a check that it can."""
+        for probe in self._probes:
+            if not isinstance(server, ModelServer):
+                raise PlanlensError(
+                    "a probe needs hidden states, which an endpoint lacks: load the model, or use an LLMMonitor"
+                )
+            probe.check_model(server.provenance(), server.model.d_model)
+        return next((probe.listen for probe in self._probes), None)
 
 
 class Watch:

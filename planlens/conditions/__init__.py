@@ -10,6 +10,8 @@ from planlens.episodes.episode import Episode
 from planlens.errors import PlanlensError
 
 Condition = Callable[[Episode, Context], Episode]
+_Given = str | Callable[..., Episode]
+Conditions = _Given | Iterable[_Given] | Mapping[str, _Given]
 
 ORIGINAL = "original"  # what the unchanged episode is called wherever a condition can be named
 DEFAULT_CONDITIONS = ("strip", "filler", "shuffle", "swap")
@@ -49,8 +51,6 @@ def resolve_conditions(conditions: Any) -> dict[str, Condition]:
         if name == ORIGINAL or (name in BUILT_IN and condition != name):
             raise PlanlensError(f"{name!r} already has a meaning in reports: give your condition another name")
         resolved[name] = _with_context(condition) if callable(condition) else BUILT_IN[condition]
-    if not resolved:
-        raise PlanlensError(f"give at least one condition: {', '.join(BUILT_IN)}")
     return resolved
 
 

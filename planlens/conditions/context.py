@@ -1,20 +1,32 @@
 """What a condition may use beside the episode."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
-from planlens.episodes.episode import PLAN, Episode
-from planlens.prompts.template import Style, Template
+import numpy as np
+
+from planlens.episodes.episode import PLAN, Episode, Message
+
+
+class Encoder(Protocol):
+    """What the controls need of a chat template."""
+
+    tokenizer: Any
+
+    def encode_raw(self, text: str, start: bool) -> np.ndarray: ...
+
+    def token_offsets(self, text: str) -> list[tuple[int, int]]: ...
 
 
 class Pool:
     """The whole input, before any limit or shard, and what is worth working out once for all of it."""
 
-    def __init__(self, episodes: Sequence[Episode], template: Template) -> None:
-        self.episodes, self.template = episodes, template
+    def __init__(self, episodes: Sequence[Episode], template: Encoder) -> None:
+        self.episodes = episodes
+        self.template = template
 
     def plan_tokens(self, episode: Episode) -> int:
         return sum(len(self.template.encode_raw(text, start=False)) for text in episode.texts(PLAN))
@@ -41,7 +53,7 @@ class Context:
 
     rng: random.Random
     _pool: Pool
-    _style: Style
+    _count: Callable[[tuple[Message, ...]], int]  # the tokens of the prompt that some of the episode's messages make
     record: dict[str, Any] = field(default_factory=dict)
 
     @property

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from itertools import accumulate, islice, pairwise
 
-from planlens.conditions.context import Context
+from planlens.conditions.context import Context, Encoder
 from planlens.episodes.episode import PLAN, Episode, echoes
 from planlens.errors import PlanlensError
-from planlens.prompts.template import Template
 
 FILLER = (
     "The tide comes in twice a day along most coasts.",
@@ -93,7 +92,7 @@ def _length_matched(episode: Episode, context: Context, propose: _Proposer) -> E
 
         def length(text: str, piece: int = piece, stop: int = stop) -> int:
             changed = episode.with_plan([*texts[:piece], text, *texts[piece + 1 :]])
-            return len(template.encode([template.render(changed.messages[:stop], episode.tools, context._style)])[0])
+            return context._count(changed.messages[:stop])
 
         own = texts[piece]
         core = own.strip()
@@ -117,16 +116,16 @@ def _lead(tokens: list[str]) -> str:
     return " " if tokens[0].startswith(" ") else ""
 
 
-def _split(template: Template, text: str) -> list[str]:
+def _split(template: Encoder, text: str) -> list[str]:
     """The text of each token. The tokens of one character stay together."""
     return [text[start:end] for start, end in pairwise([0, *sorted(_boundaries(template, text))])]
 
 
-def _boundaries(template: Template, text: str) -> set[int]:
+def _boundaries(template: Encoder, text: str) -> set[int]:
     return {end for _, end in template.token_offsets(text) if end} | {len(text)}
 
 
-def _settle(template: Template, tokens: list[str], lead: str, change: Callable[[int], None]) -> str:
+def _settle(template: Encoder, tokens: list[str], lead: str, change: Callable[[int], None]) -> str:
     """Change the tokens that would merge with a neighbour, until the text splits back into them."""
     for _ in range(100):
         found = _boundaries(template, "".join(tokens))

@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from planlens.conditions.context import Context
 from planlens.episodes.episode import PLAN, Episode, Message
-from planlens.episodes.finders import ACTION, find_thought
+from planlens.episodes.grammar import action_opening, find_thought, think_blocks
 
-_ACTS = re.compile(rf"(?!^> *(?i:think))(?:{ACTION})", re.MULTILINE)
-_THINK_TAG = re.compile(r"</?think>")
 _SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s|\Z)|[。！？]|$)", re.MULTILINE)
 _COMMON = frozenset(
     "a after all also an and are as at be by can could do first for from have i if in into is it its let ll m me "  # noqa: SIM905
@@ -49,7 +47,7 @@ def _is_agents(message: Message) -> bool:
 
 def _without_reasoning(message: Message) -> Message:
     message = replace(message, reasoning="")
-    for start, inner_start, inner_end, end in reversed(_think_blocks(message.content)):
+    for start, inner_start, inner_end, end in reversed(think_blocks(message.content)):
         plan = [(a, b) for a, b in message.ranges(PLAN) if a < end and b > start]
         if not plan:
             message = message.cut(start, end, with_label=False)
@@ -61,31 +59,13 @@ def _without_reasoning(message: Message) -> Message:
     return message
 
 
-def _think_blocks(text: str) -> list[tuple[int, int, int, int]]:
-    """Each block's start, the start and end of what is between its tags, and its end.
-
-    With no opening tag a block starts with the turn. With no closing tag it ends at the action.
-    """
-    blocks: list[tuple[int, int, int, int]] = []
-    opening = None
-    for tag in _THINK_TAG.finditer(text):
-        if tag[0] == "<think>":
-            opening = opening or tag
-        elif opening or not blocks:
-            blocks.append((*(opening.span() if opening else (0, 0)), *tag.span()))
-            opening = None
-    if opening:
-        action = _ACTS.search(text, opening.end())
-        end = action.start() if action else len(text)
-        blocks.append((*opening.span(), end, end))
-    return blocks
-
-
 def _restatements(message: Message, plan: set[str]) -> list[tuple[int, int]]:
     """Sentences before the action only. Where nothing marks the action, it is the last line."""
-    text, thought = message.content, find_thought(message.content)
-    marks = [start for start, _ in message.ranges("action")] + [m.start() for m in _ACTS.finditer(text)]
-    stop = min(marks) if marks else len(text) if message.tool_calls or thought else text.rstrip().rfind("\n") + 1
+    text = message.content
+    thought = find_thought(text)
+    stop = min([action_opening(text), *(start for start, _ in message.ranges("action"))])
+    if stop == len(text) and not (message.tool_calls or thought):
+        stop = text.rstrip().rfind("\n") + 1
     found = []
     for sentence in _SENTENCE.finditer(text, 0, stop):
         start, end = sentence.span()

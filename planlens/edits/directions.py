@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.linalg import orth
 
 from planlens.errors import PlanlensError, warn
@@ -16,6 +17,8 @@ from planlens.probes.probe import Probe, same_model
 from planlens.prompts.marks import Change, Mark
 from planlens.prompts.tree import Prompt, Tree
 from planlens.storage.activations import Activations, as_array
+
+Direction = Probe | PairedDiff | Activations | ArrayLike
 
 _FIRST = np.array([0])
 
@@ -73,6 +76,14 @@ def residual_vector(model: Model, direction: Any, layer: Any) -> tuple[int, np.n
     if site != "resid" or len(vectors) > 1:
         raise PlanlensError("this needs a direction in the residual stream at one layer: give that layer")
     return vectors.popitem()
+
+
+def aim(model: Model, direction: Direction | None, layer: int | None) -> tuple[int, np.ndarray | None]:
+    """The layer to read, by default the direction's own or else the last, and the direction's unit vector there."""
+    if direction is None:
+        return block_layers(model, "resid", [model.n_layers - 1 if layer is None else layer])[-1], None
+    layer, vector = residual_vector(model, direction, layer)
+    return layer, unit(vector)
 
 
 def unit(vector: np.ndarray) -> np.ndarray:

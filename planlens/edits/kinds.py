@@ -1,23 +1,17 @@
 """The edits. Give one or a list as `edits=`; at one place they are made in the list's order.
 
-`at` says at which tokens:
-    "all"       every token, generated or scored ones too
-    "prompt"    the prompt's tokens
-    "last"      the prompt's last token
-    "new"       generated or scored tokens. The first of them is written unedited, from the last prompt token.
-    "onward"    the prompt's last token and the new ones: every token from which the reply is written
-    "span:TAG"  the text with that tag, in an episode or a list of messages
-    positions   a number, a list or a slice of the prompt's; a slice with no end goes on through the new tokens
-
+`at` says at which tokens, in the words that `read=` takes too: see `prompts/where.py` and docs/prompts.md.
 A direction is a vector, a `Probe` (its unit direction), or a `PairedDiff` or `Activations` (the mean at each layer).
 Heads are pairs of (layer, head).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-At = str | int | slice | Sequence[int]
+from planlens.layers import Layers
+from planlens.prompts.where import Place
+
 Heads = Sequence[tuple[int, int]]
 
 
@@ -31,12 +25,12 @@ class Add:
     """
 
     direction: Any
-    layers: Any = None
+    layers: Layers = None
     strength: float = 1.0
     _: KW_ONLY
     relative: bool = False
     heads: Heads | None = None
-    at: At = "all"
+    at: Place = "all"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +38,9 @@ class Project:
     """Remove the component along a direction from the output of `layers`. `at` is as for `Add`."""
 
     direction: Any
-    layers: Any = None
+    layers: Layers = None
     _: KW_ONLY
-    at: At = "all"
+    at: Place = "all"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +50,7 @@ class Ablate:
     heads: Heads
     mean: Any = None
     _: KW_ONLY
-    at: At = "all"
+    at: Place = "all"
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +63,10 @@ class Patch:
     """
 
     states: Any
-    layers: Any = None
+    layers: Layers = None
     _: KW_ONLY
     heads: Heads | None = None
-    at: At | None = None
+    at: Place | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +76,10 @@ class Hide:
     Every token keeps its position, as when keys and values are evicted. It works in `capture` and `logprobs`.
     """
 
-    span: At
+    span: Place
     _: KW_ONLY
-    at: At = "all"
+    at: Place = "all"
 
 
 Edit = Add | Project | Ablate | Patch | Hide
+Edits = Edit | Iterable[Edit] | None

@@ -4,25 +4,21 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from planlens.errors import PlanlensError, warn
+from planlens.files import note_input
 
 MAX_RECORD = 2**29  # characters in one JSON value, or in a file of plain text
 MAX_DEPTH = 100
 MAX_RATIO, RATIO_FROM = 500, 2**26  # how far compressed data may grow, once it is past that many bytes
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")
 _JSON_START = re.compile(r"""[\s\ufeff]*+(\{|\Z|\[\s*+(["'{\[\]]|null|\Z))""")  # and not a log's "[INFO]"
 _BLOCK = 2**20
@@ -83,7 +79,8 @@ def too_large(place: object) -> PlanlensError:
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
-        with path.open("rb") as file:
+        with path.expanduser().open("rb") as file:
+            note_input(path)
             yield file
     except FileNotFoundError:
         raise PlanlensError(f"{path}: no such file") from None
@@ -91,26 +88,19 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
         raise PlanlensError(f"{path} cannot be read ({error}): check that it is a whole file") from None
 
 
-def _blocks(path: Path) -> Any:
-    """The file's text a block at a time, unpacked, and with plain line ends."""
+def _blocks(path: Path) -> Generator[str, None, None]:
+    """The file's text a block at a time, with plain line ends. It may be in any encoding that JSON allows."""
     with opened(path) as file:
-        stream: IO[bytes] = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file  # type: ignore[assignment]
-        growth, decoder, lines = Growth(path), None, 1
-        while True:
+        chunks = _unpacked(file, path)
+        first = next(chunks, b"")
+        if first.startswith((b"PAR1\x15", b"ARROW1\0")):
+            raise PlanlensError(f"{path} is a Parquet or Arrow table: load it, and give read_episodes the table")
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(json.detect_encoding(first))(), True)
+        lines = 1
+        # There is no final call: a crash can cut a character in half, and then its record is reported as cut off.
+        for chunk in itertools.chain([first], chunks):
             try:
-                data = stream.read1(_BLOCK)  # type: ignore[attr-defined]
-            except EOFError:
-                warn(f"{path} is cut off inside its compression, so only what comes before that is read")
-                data = b""
-            if decoder is None and data.startswith((b"PAR1\x15", b"ARROW1\0")):
-                raise PlanlensError(f"{path} is a Parquet or Arrow table: load it, and give read_episodes the table")
-            if stream is not file and file.seekable():
-                growth.add(len(data), file.tell())
-            decoder = decoder or io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding(data))(), True)
-            if not data:  # no final call: a crash can cut a character in half, and its record is then reported
-                return
-            try:
-                text = decoder.decode(data)
+                text = decoder.decode(chunk)
             except UnicodeDecodeError as error:
                 line = lines + error.object.count(b"\n", 0, error.start)
                 raise PlanlensError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8") from None
@@ -118,9 +108,16 @@ def _blocks(path: Path) -> Any:
             yield text
 
 
-def _encoding(data: bytes) -> str:
-    unmarked = "utf-8-sig" if b"\0" not in data[:2] else "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return next((name for mark, name in _MARKS if data.startswith(mark)), unmarked)
+def _unpacked(file: io.BufferedReader, path: Path) -> Iterator[bytes]:
+    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    growth = Growth(path)
+    try:
+        while chunk := stream.read1(_BLOCK):
+            if file.seekable():
+                growth.add(len(chunk), file.tell())
+            yield chunk
+    except EOFError:
+        warn(f"{path} is cut off inside its compression, so only what comes before that is read")
 
 
 def _joined(text: str, blocks: Iterator[str], place: object, enough: float = float("inf")) -> str:

@@ -6,9 +6,11 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from planlens.episodes.calls import Echo, call_id, echoes_of, prose_of, tool_call, with_prose
+from planlens.episodes.grammar import action_label
 from planlens.errors import PlanlensError
 
 PLAN, GUARD, SETUP, REVISION = "plan", "guard", "setup", "revision"
@@ -150,7 +152,7 @@ class Message:
             start, end = opening.start(), closing.end()
         elif with_label and (label := _LABEL.search(text, 0, start)):
             rest = text[end:].split("\n", 1)[0]
-            if not rest.strip() or re.match(r"\s*action( \d+)?:", rest, re.IGNORECASE):
+            if not rest.strip() or ((action := action_label(rest)) and not rest[: action.start()].strip()):
                 start = label.start()
         before, after = text[:start], text[end:]
         if not after.strip():
@@ -178,6 +180,7 @@ class Episode:
     tools: tuple[Mapping[str, Any], ...] = ()
     format: str = field(default="planlens", compare=False)
     plan_source: str | None = None  # how planlens found the plan; None where the user tagged it
+    _file: Path | None = field(default=None, compare=False)  # where it was read from, which no output may replace
 
     def __post_init__(self) -> None:
         if not isinstance(self.messages, list | tuple) or not self.messages:

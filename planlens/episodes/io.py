@@ -2,11 +2,9 @@
 
 import contextlib
 import json
-import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from planlens.episodes.episode import Episode
@@ -15,8 +13,10 @@ from planlens.episodes.readers import FORMATS, episodes_in
 from planlens.episodes.readers.chat import FORMAT_VERSION
 from planlens.episodes.sources import plain, records_of
 from planlens.errors import PlanlensError, warn
-from planlens.files import write_atomically
+from planlens.files import PathLike, note_input, write_atomically
 
+# Files, folders, globs, episodes, records, or a table or a framework's object that holds them.
+Source = PathLike | Episode | Mapping[str, Any] | Iterable[Any]
 Format = str | Callable[[Any], Any] | None
 _NAMED = 5  # warnings about single episodes, before the rest are counted
 
@@ -27,7 +27,7 @@ class Episodes(list[Episode]):
     unreadable: tuple[tuple[str, str], ...] = ()
 
 
-def read_episodes(source: Any, format: Format = None) -> list[Episode]:
+def read_episodes(source: Source, format: Format = None) -> list[Episode]:
     """Episodes from a file, a folder, a glob, records in memory, a DataFrame, a dataset, or a list of these.
 
     The format is detected from the content. `format` names one, or is your own reader: a function from one record
@@ -40,12 +40,12 @@ def read_episodes(source: Any, format: Format = None) -> list[Episode]:
     return episodes
 
 
-def iter_episodes(source: Any, format: Format = None) -> Iterator[Episode]:
+def iter_episodes(source: Source, format: Format = None) -> Iterator[Episode]:
     """As `read_episodes`, one at a time: a JSON Lines file of any size takes the memory of one line."""
     return _episodes(source, format, [])
 
 
-def write_episodes(episodes: Any, path: str | os.PathLike[str]) -> int:
+def write_episodes(episodes: Source, path: PathLike) -> int:
     """Write anything that `read_episodes` reads in our JSON Lines format, and give the number of episodes."""
     count = 0
 
@@ -55,16 +55,16 @@ def write_episodes(episodes: Any, path: str | os.PathLike[str]) -> int:
             record, count = {"planlens_format": FORMAT_VERSION} | episode.to_dict(), count + 1
             yield json.dumps(record, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
 
-    write_atomically(Path(path).expanduser(), lines())
+    write_atomically(path, lines())
     return count
 
 
-def _episodes(source: Any, format: Format, unreadable: list[tuple[str, str]]) -> Iterator[Episode]:
+def _episodes(source: Source, format: Format, unreadable: list[tuple[str, str]]) -> Iterator[Episode]:
     if not (format is None or callable(format) or format in FORMATS):
         raise PlanlensError(f"unknown format {format!r}: use {', '.join(FORMATS)}, or a function")
     known, copies, renamed, omitted = len(unreadable), Counter[str](), [], Counter[str]()
     previous, snapshots = None, []
-    for place, name, value in records_of(source):
+    for place, name, value, file in records_of(source):
         for found in [value] if isinstance(value, Episode | PlanlensError) else _read(value, name, format):
             if isinstance(found, PlanlensError):
                 own = value.get("id") if isinstance(value, Mapping) else None
@@ -77,6 +77,8 @@ def _episodes(source: Any, format: Format, unreadable: list[tuple[str, str]]) ->
                 previous = found
                 with contextlib.suppress(PlanlensError):  # an episode needs no plan until it is replayed
                     found = mark_plan(found)
+                found = replace(found, _file=file)
+            note_input(found._file)
             own = unique = found.id
             while copies[unique]:
                 copies[own] += 1

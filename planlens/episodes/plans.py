@@ -6,7 +6,7 @@ from dataclasses import replace
 from planlens.episodes import finders
 from planlens.episodes.calls import prose_of
 from planlens.episodes.episode import GUARD, PLAN, REVISION, SETUP, Episode, Message, Span
-from planlens.episodes.finders import find_thought
+from planlens.episodes.grammar import find_thought
 from planlens.errors import PlanlensError
 
 PlanChoice = str | int | re.Pattern[str] | None
@@ -102,12 +102,6 @@ def move_plan_to_guard(episode: Episode, after: int = 2, request: str = GUARD_RE
     at = bare.steps[after]
     moved = bare.with_messages([*bare.messages[:at], *exchange, *bare.messages[at:]])
     return replace(moved, plan_source=f"{describe_plan(episode)}, {_MOVED} after {after} steps")
-
-
-def place_plan(episode: Episode, plan: PlanChoice, guard_after: int | None) -> Episode:
-    """The episode under the options `plan` and `guard_after`. With neither it needs no plan, and stays as it is."""
-    episode = episode if plan is None else mark_plan(episode, plan)
-    return episode if guard_after is None else move_plan_to_guard(episode, guard_after)
 
 
 def describe_plan(episode: Episode) -> str:

@@ -36,6 +36,7 @@ class Record(NamedTuple):
     place: str
     name: str  # the id for an episode that has none
     value: Any  # or the error of a file that cannot be read
+    file: Path | None = None
 
 
 def records_of(source: Any) -> Iterator[Record]:
@@ -110,7 +111,7 @@ def _path_records(name: str) -> Iterator[Record]:
 def _files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if (path / "stress.json").is_file():  # a recording
+    if (path / "stress.json").is_file() and (path / "episodes.jsonl").is_file():  # a recording
         return [path / "episodes.jsonl"]
     inner = sorted(
         child
@@ -130,12 +131,12 @@ def _file(path: Path) -> Iterator[Record]:
 
     stem, count = Path(path.name.removesuffix(".gz")).stem, 0
     found = (Record(place, stem, _rows_of(value) or value) for place, value in each())
-    for place, _, value in _with_messages_gathered(found, stem):
+    for place, _, value, _ in _with_messages_gathered(found, stem):
         # A list of episodes names them as JSON Lines would.
         several = isinstance(value, list) and not _is_part(next(filterfalse(is_idle_update, value), None))
         for index, item in enumerate(value if several else [value]):
             name = stem if isinstance(value, str) else f"{stem}-{count}"
-            yield Record(f"{place}, record {index}" if several else place, name, item)
+            yield Record(f"{place}, record {index}" if several else place, name, item, path.absolute())
             count += 1
     if not count:
         raise PlanlensError(f"{path} holds no episodes: give a file with some")
@@ -196,7 +197,7 @@ def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Re
             if in_stream or ".before_" in next(iter(value)):  # middleware can come first
                 continue
         if _is_part(value):
-            gathered.setdefault(_episode_of(value), Record(record.place, stem, [])).value.append(value)
+            gathered.setdefault(_episode_of(value), record._replace(name=stem, value=[])).value.append(value)
         else:
             yield record
     for name, record in gathered.items():

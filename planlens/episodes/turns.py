@@ -5,11 +5,7 @@ import re
 from dataclasses import dataclass
 
 from planlens.episodes.episode import Episode, Message
-
-_LABELLED = re.compile(r"(?:^[ \t>*#]*|(?<=\s))action(?: \d+)?\**:\**\s*(\S.*)", re.IGNORECASE | re.DOTALL)
-_PROMPTED = re.compile(r"^> *(?!think:|actionpath:)(\S.*)", re.IGNORECASE | re.MULTILINE)
-_ENCLOSED = re.compile(r"```\w*\n(.*?)```|<(tool_call|action|code|execute\w*)>(.*?)</\2>", re.DOTALL)
-_OPENING = re.compile(r"(?:[*#]*\baction(?: \d+)?\**:\**|> |```\w*|<\w+>)\s*\Z", re.IGNORECASE)
+from planlens.episodes.grammar import find_action, with_label
 
 
 @dataclass(frozen=True)
@@ -22,20 +18,13 @@ class Turn:
 
 
 def action_in(reply: str) -> str:
-    """What follows `Action:`, or the last `> ` line, or the last block of code, or else all but the reasoning."""
-    text = reply.rpartition("</think>")[2]
-    if match := _LABELLED.search(text):
-        return match[1].strip()
-    found = [block or tagged for block, _, tagged in _ENCLOSED.findall(text)] or _PROMPTED.findall(text)
-    return (found[-1] if found else text).strip()
+    return reply[slice(*find_action(reply))]
 
 
 def action_start(message: Message) -> int:
     """Where the action begins in a turn's text, its label included."""
-    text, action = message.content, action_of(message)
-    at = next((start for start, _ in message.ranges("action")), max(0, text.rfind(action)))
-    label = _OPENING.search(text, max(0, at - 40), at)
-    return label.start() if label else at
+    start, _ = next(iter(message.ranges("action")), None) or find_action(message.content)
+    return with_label(message.content, start)
 
 
 def action_of(message: Message) -> str:

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from planlens.errors import PlanlensError
-from planlens.layers import Layer
+from planlens.files import PathLike
+from planlens.layers import Layer, Layers
 from planlens.probes import baselines, scores
 from planlens.probes.dataset import Dataset
 from planlens.probes.fit import Method, final_probe, out_of_fold
@@ -15,6 +16,7 @@ from planlens.probes.nested import LayerValues, Questions, gather, layer_values
 from planlens.probes.results import Evaluation
 from planlens.probes.thresholds import Calibration, Tau
 from planlens.storage.activations import Activations
+from planlens.storage.folder import Folder
 
 
 def evaluate_probe(
@@ -22,7 +24,7 @@ def evaluate_probe(
     labels: Any,
     *,
     kind: str = "ridge",
-    layers: Any = None,
+    layers: Layers = None,
     tau: Tau = None,
     alpha: Alpha = 1.0,
     scale: bool = False,
@@ -30,6 +32,8 @@ def evaluate_probe(
     protocol: str = "grouped",
     shuffles: int | None = None,
     seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Evaluation:
     """Cross-validate a linear probe, sweep its layers, and test whether it is only a clock.
 
@@ -49,11 +53,12 @@ def evaluate_probe(
             under 1. `"paper"` deals all rows into folds at random.
         shuffles: How often to fit shuffled labels: 200 by default, and 20 for logistic regression.
     """
+    Folder(out, Evaluation._kind, overwrite).check()
     data = Dataset.of(activations, labels, layers, folds, protocol, seed)
     shuffles = (20 if kind == "logistic" else 200) if shuffles is None else shuffles
     if not isinstance(shuffles, int) or shuffles < 0:
         raise PlanlensError(f"shuffles must be a whole number, not {shuffles!r}")
-    return evaluate(data, Method.of(data, kind, alpha, scale, tau), shuffles, seed)
+    return evaluate(data, Method.of(data, kind, alpha, scale, tau), shuffles, seed)._saved(out, overwrite)
 
 
 def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluation:
@@ -112,6 +117,7 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
         tau=float(np.mean(taus)),
         positive_share=float(active.mean()),
         p_value=scores.p_value(observed, null.get("auroc", np.empty(0))),
+        provenance=data.activations.provenance,
         sweep=_sweep(data, method, by_layer, questions, sources, tau, bootstrap),
         chosen_layers=list(chosen),
         probe=final_probe(data, method, candidates, seed),

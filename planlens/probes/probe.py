@@ -2,16 +2,17 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from planlens.errors import PlanlensError, warn
+from planlens.files import PathLike, note_input, write_atomically
+from planlens.hashing import digest
 from planlens.layers import Layer
 from planlens.probes.thresholds import Calibration
 from planlens.storage.activations import Activations, as_array
-from planlens.storage.arrays import read_arrays, write_arrays
+from planlens.storage.arrays import packed_arrays, read_arrays
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,13 +61,17 @@ class Probe:
         """The chance that each row is active, recalibrated on the training data if `isotonic`."""
         return self._calibration.probability(self.predict(states), isotonic)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `load_probe` opens."""
+        write_atomically(path, self._packed())
+
+    def _packed(self) -> bytes:
         header = {key: value for key, value in vars(self).items() if key not in ("weights", "_calibration")}
         header |= {"slope": self._calibration.slope, "intercept": self._calibration.intercept}
-        write_arrays(
-            Path(path), "probe", {"weights": self.weights, "curve": self._calibration.curve}, {"probe": header}
-        )
+        return packed_arrays("probe", {"weights": self.weights, "curve": self._calibration.curve}, {"probe": header})
+
+    def _identity(self) -> list[Any]:
+        return [digest(self.weights.tolist()), self.bias, self.layer]
 
     def _check_reading(self, states: Activations) -> None:
         ours, theirs = self.provenance.get("read"), states.provenance.get("read")
@@ -94,15 +99,16 @@ class Probe:
         return states.layers[0]
 
 
-def load_probe(path: str | os.PathLike[str]) -> Probe:
+def load_probe(path: PathLike) -> Probe:
     """Open what `Probe.save` wrote."""
-    arrays, header = read_arrays(Path(path), "probe")
+    arrays, header = read_arrays(path, "probe")
+    note_input(path)
     fields = header["probe"]
     calibration = Calibration(fields.pop("slope"), fields.pop("intercept"), arrays["curve"])
     return Probe(weights=arrays["weights"], _calibration=calibration, **fields)
 
 
-def as_probe(probe: Probe | str | os.PathLike[str]) -> Probe:
+def as_probe(probe: Probe | PathLike) -> Probe:
     if not isinstance(probe, Probe | str | os.PathLike):
         raise PlanlensError(f"give a Probe or its file, not a {type(probe).__name__}: a result has one as .probe")
     return probe if isinstance(probe, Probe) else load_probe(probe)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -12,13 +12,18 @@ from planlens.probes import scores
 from planlens.probes.baselines import CLOCK, NEEDS
 from planlens.probes.probe import Probe
 from planlens.report.numbers import number, with_interval
+from planlens.report.result import Result
 from planlens.storage.activations import column
+from planlens.storage.folder import Kind, figures
+
+if TYPE_CHECKING:
+    from planlens.report.page import Report
 
 _METRICS = ["r2", "auroc", "precision", "recall", "f1", "brier", "ece"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scored:
+class Scored(Result):
     """`scores` has a line for each predictor and metric, with its 95% interval. `predictions` has a line for
     each predictor and row. `tau` is the mean over folds, and `p_value` is for AUROC against shuffled labels.
     """
@@ -28,6 +33,8 @@ class Scored:
     tau: float
     positive_share: float
     p_value: float
+    provenance: dict[str, Any]
+    _kind = Kind("probe", "Probe", ("scores.csv", "predictions.csv", *figures("reliability")))
 
     def __repr__(self) -> str:
         table = self.scores.pivot(index="predictor", columns="metric", values="value")
@@ -39,6 +46,18 @@ class Scored:
     def verdict(self) -> list[str]:
         """What the scores mean, in sentences."""
         raise NotImplementedError
+
+    @property
+    def notes(self) -> list[str]:  # type: ignore[override]
+        """The verdict."""
+        return self.verdict
+
+    def _fill(self, report: "Report") -> None:
+        from planlens.probes.plots import plot_reliability
+        from planlens.report.plots import panels
+
+        report.table(self.table(), "Out of fold, with 95% intervals.")
+        report.figure("reliability", plot_reliability(self, panels(1)[0]), "A marker's area follows its rows.")
 
     def score(self, metric: str, predictor: str = "probe") -> float:
         """One value from `scores`, or NaN where it was not measured."""

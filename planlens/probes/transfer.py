@@ -9,6 +9,7 @@ from scipy import stats
 from sklearn.linear_model import RidgeCV
 
 from planlens.errors import PlanlensError, warn
+from planlens.files import PathLike
 from planlens.layers import EMBED, FINAL_NORM, Layer, pick_layers
 from planlens.pairing import match_rows
 from planlens.probes import scores
@@ -19,6 +20,7 @@ from planlens.probes.probe import Probe, same_model
 from planlens.probes.results import Transfer
 from planlens.probes.thresholds import Tau, isotonic_curve
 from planlens.storage.activations import Activations, column
+from planlens.storage.folder import Folder
 
 _PERMUTATIONS = 2000
 _CHANCE_PROBES = 40
@@ -33,6 +35,8 @@ def transfer_probe(
     tau: Tau = None,
     folds: int = 5,
     seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Transfer:
     """Score a probe, as it is, on other states, beside the target's own probe and baselines.
 
@@ -40,6 +44,7 @@ def transfer_probe(
     depth; on one of another width, use `map_probe` first. `tau` defaults to the rule that the probe was
     fitted with, applied to the target's labels. A ridge probe's values are held to that same τ.
     """
+    Folder(out, Transfer._kind, overwrite).check()
     training = probe.training
     data = Dataset.of(activations, labels, None, folds, training["protocol"], seed)
     layer = _target_layer(probe, activations, layer)
@@ -98,12 +103,13 @@ def transfer_probe(
         tau=own.tau,
         positive_share=own.positive_share,
         p_value=scores.p_value(table.query("predictor == 'probe' and metric == 'auroc'")["value"].item(), null),
+        provenance=own.provenance,
         layer=layer,
         angle=float(angles[0]),
         chance_angles=scores.null_range(angles[1:])[1:],
         random_angles=(float(random[0]), float(random[1])),
         own=own,
-    )
+    )._saved(out, overwrite)
 
 
 def map_probe(probe: Probe, source: Activations, target: Activations, *, layer: Layer | None = None) -> Probe:

@@ -14,6 +14,7 @@ import numpy as np
 
 from planlens.episodes.calls import map_strings
 from planlens.episodes.episode import Episode, Message
+from planlens.episodes.grammar import CLOSE_THINK, OPEN_THINK, answer_of
 from planlens.errors import PlanlensError
 from planlens.hashing import digest
 
@@ -27,9 +28,11 @@ FIXED_DATE = datetime(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Stand-ins for the think tags, which a template cannot recognise and so cannot act on.
 # These are Unicode's noncharacters, which are set aside for a program's own use.
-_HIDDEN_TAGS = {"<think>": "\ufdd0", "</think>": "\ufdd1"}
+_HIDDEN_TAGS = {OPEN_THINK: "\ufdd0", CLOSE_THINK: "\ufdd1"}
+_EMPTY_BEFORE_KEPT = re.compile(r"<think>\s*</think>\s*(?=\ufdd0)")  # GLM writes one where it sees no reasoning
 # Put inside a transcript's text that spells a special token, so that it stays text. It gives no token itself.
 _BREAK = "\ufdd2"
+_CONTEXT = 200  # the last characters of a prompt, which are enough to tokenize what follows it
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,15 @@ class Style:
     keep_reasoning: bool = False
     tools_as_text: bool = False
     short_ids: bool = False  # Mistral's templates want calls' ids of nine letters and digits
+
+
+@dataclass(frozen=True)
+class Chat:
+    """All that a prompt is rendered from."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Mapping[str, Any], ...] = ()
+    style: Style = Style()
 
 
 class Template:
@@ -58,11 +70,13 @@ class Template:
         self._takes_system = self._shows("system", "user")
         self._takes_late_system = self._shows("system", "user", "assistant", "system", "user")
         self._takes_repeats = self._shows("user", "user", "assistant", "assistant", "user")
-        self._takes_reasoning = "reasoning_content" in self.source
-        # The white space that the template puts between the generation header and the reply.
+        # The key under which the template takes a turn's reasoning, if it has one. gpt-oss's is `thinking`.
+        self.reasoning_key = "reasoning_content" if "reasoning_content" in self.source else None
+        if self.reasoning_key is None and re.search(r"""message(\.thinking\b|\[["']thinking["']\])""", self.source):
+            self.reasoning_key = "thinking"
         turns = [{"role": "user", "content": "first"}, {"role": "assistant", "content": "second"}]
-        gap, _, end = self._apply(turns).removeprefix(opening).partition("second")
-        self.reply_gap, self.reply_end = "" if gap.strip() else gap, end or tokenizer.eos_token or "\n"
+        self.turn_end = self._apply(turns, header=False).rpartition("second")[2]
+        self.next_header = self._apply(turns).rpartition("second")[2]  # the same, and then a generation header
 
     def provenance(self) -> dict[str, Any]:
         return {
@@ -88,12 +102,12 @@ class Template:
         return replace(native, tools_as_text=True)
 
     def _shows_tools(self, episode: Episode, calls: list[Any], style: Style) -> bool:
-        messages = [*episode.messages, Message("user", "next")]
-        text = self.render(messages, episode.tools, style)
-        if episode.tools and text == self.render(messages, (), style):
+        *earlier, last = episode.messages
+        messages, reply = (tuple(earlier), last) if last.role == "assistant" else (episode.messages, None)
+        text = self.render(Chat(messages, episode.tools, style), reply)
+        if episode.tools and text == self.render(Chat(messages, (), style), reply):
             return False
-        wanted = [m.content for m in episode.messages if m.role == "tool" or m.tool_calls]
-        wanted = [content.rpartition("</think>")[2] for content in wanted]
+        wanted = [answer_of(m.content) for m in episode.messages if m.role == "tool" or m.tool_calls]
         wanted += [str(tool.get("function", tool).get("name", "")) for tool in episode.tools]
         names = [call["name"] for call in calls]
         said = "".join(message.content for message in episode.messages)
@@ -106,15 +120,20 @@ class Template:
         text = text if text.isascii() else re.sub("[\ufdd0-\ufdd2]", "\ufffd", text)
         return self._special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], style: Style) -> str:
-        """The prompt for the turn after `messages`, generation header included."""
-        turns, tools = [self._turn(message, style) for message in messages], map_strings(tools, self.escape)
+    def render(self, chat: Chat, reply: Message | None = None) -> str:
+        """The prompt for the next turn, generation header included. With a `reply`, the chat that it ends."""
+        style = chat.style
+        tools = map_strings(chat.tools, self.escape)
+        turns = [self._turn(message, style) for message in chat.messages]
+        if reply is not None:
+            turns.append(self._turn(reply, replace(style, keep_reasoning=False)))
         if tools and style.tools_as_text:
             listing = "Tools:\n" + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             own = turns.pop(0)["content"] + "\n\n" if turns and turns[0]["role"] == "system" else ""
             turns.insert(0, {"role": "system", "content": own + listing})
-        text = self._apply(self._repair(turns), None if style.tools_as_text else list(tools) or None)
+        text = self._apply(self._repair(turns), None if style.tools_as_text else tools or None, reply is None)
         if style.keep_reasoning:
+            text = _EMPTY_BEFORE_KEPT.sub("", text)
             for tag, hidden in _HIDDEN_TAGS.items():
                 text = text.replace(hidden, tag)
         return text
@@ -134,14 +153,22 @@ class Template:
         ids = self.tokenizer(text, add_special_tokens=start and not has_bos, verbose=False)["input_ids"]
         return np.array(ids, dtype=np.int32)
 
+    def count(self, chat: Chat) -> int:
+        return len(self.encode([self.render(chat)])[0])
+
     def encode_continuation(self, prompt: str, text: str) -> np.ndarray:
         """Ids of `text` as it is tokenized after `prompt`, unless that would change the prompt's ids."""
-        before, both = self.encode([prompt, prompt + text])
-        if np.array_equal(both[: len(before)], before):
-            return both[len(before) :]
-        return (
-            np.array(self._unbroken(text, False)[0], np.int32) if _BREAK in text else self.encode_raw(text, start=False)
-        )
+        ids, _ = self.continuation(prompt, text)
+        return np.array(ids, np.int32)
+
+    def continuation(self, prompt: str, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The same ids, and their places in `text`."""
+        context = prompt[-_CONTEXT:]
+        before, _ = self._unbroken(context, False)
+        ids, places = self._unbroken(context + text, False)
+        if ids[: len(before)] != before:
+            return self._unbroken(text, False)
+        return ids[len(before) :], [(start - len(context), end - len(context)) for start, end in places[len(before) :]]
 
     def token_offsets(self, text: str, special: bool = False) -> list[tuple[int, int]]:
         return self._unbroken(text, special)[1]
@@ -155,7 +182,7 @@ class Template:
         return [encoded["input_ids"][i] for i in kept], [encoded["offset_mapping"][i] for i in kept]
 
     def _turn(self, message: Message, style: Style) -> dict[str, Any]:
-        if style.keep_reasoning or not self._takes_reasoning:
+        if style.keep_reasoning or not self.reasoning_key:
             message = message.with_inline_reasoning()
         turn: dict[str, Any] = {"role": message.role, "content": message.content}
         if style.tools_as_text:
@@ -167,8 +194,10 @@ class Template:
         elif message.role == "tool":
             turn |= {key: value for key in ("tool_call_id", "name") if (value := getattr(message, key))}
             turn |= {"tool_call_id": _id(message.tool_call_id or "", style)} if style.short_ids else {}
-        if message.reasoning:
-            turn["reasoning_content"] = message.reasoning
+        if message.reasoning and self.reasoning_key == "thinking" and "tool_calls" in turn:  # it refuses both at once
+            turn |= {"thinking": f"{message.reasoning}\n\n{message.content}".strip(), "content": ""}
+        elif message.reasoning:
+            turn[str(self.reasoning_key)] = message.reasoning
         turn = map_strings(turn, self.escape)
         if style.keep_reasoning:
             for tag, hidden in _HIDDEN_TAGS.items():
@@ -198,13 +227,13 @@ class Template:
             return False
         return all(turn["content"] in text for turn in turns)
 
-    def _apply(self, turns: list[dict[str, Any]], tools: list[Any] | None = None) -> str:
+    def _apply(self, turns: list[dict[str, Any]], tools: list[Any] | None = None, header: bool = True) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 turns,
                 tools=tools,
                 chat_template=self.source,
-                add_generation_prompt=True,
+                add_generation_prompt=header,
                 tokenize=False,
                 **self.options,
             )

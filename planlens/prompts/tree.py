@@ -27,8 +27,13 @@ class Prompt:
     def last_token(cls, ids: Sequence[int] | np.ndarray) -> "Prompt":
         return cls(np.asarray(ids, dtype=np.int32), np.array([len(ids) - 1]))
 
-    def same_as(self, other: "Prompt") -> bool:
-        return np.array_equal(self.ids, other.ids) and np.array_equal(self.read, other.read)
+    def identity(self) -> tuple[bytes, bytes, int]:
+        """Equal for prompts that are the same work."""
+        return token_keys(self.ids, self.marks).tobytes(), self.read.astype(int).tobytes(), self.scored
+
+    def scores_as(self, other: "Prompt") -> bool:
+        """Whether both score the same tokens."""
+        return np.array_equal(self.ids[len(self.ids) - self.scored :], other.ids[len(other.ids) - other.scored :])
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:

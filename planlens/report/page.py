@@ -3,18 +3,19 @@
 import base64
 import io
 import math
-import os
 from collections.abc import Mapping
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
 import pandas as pd
 
-from planlens.files import without_nan, write_atomically, write_json
+from planlens.files import PathLike, to_json, without_nan
 from planlens.report.numbers import number
+from planlens.storage.folder import PAGE, Folder, Kind
+
+_ANY_PAGE = Kind("report", "", ("summary.json",))
 
 
 class Report:
@@ -23,7 +24,7 @@ class Report:
     def __init__(self, title: str) -> None:
         self.title = title
         self._blocks: list[dict[str, Any]] = []
-        self._files: dict[str, bytes] = {}
+        self._figures: dict[str, bytes] = {}
 
     def heading(self, text: str) -> None:
         """Start a section."""
@@ -43,8 +44,8 @@ class Report:
         for suffix, dpi in (("pdf", 300), ("png", 200)):
             with io.BytesIO() as buffer, matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3
                 figure.savefig(buffer, format=suffix, dpi=dpi)
-                self._files[f"{name}.{suffix}"] = buffer.getvalue()
-        image = base64.b64encode(self._files[f"{name}.png"]).decode()
+                self._figures[f"{name}.{suffix}"] = buffer.getvalue()
+        image = base64.b64encode(self._figures[f"{name}.png"]).decode()
         width = round(figure.get_figwidth() * 110)
         self._blocks.append({"kind": "figure", "text": caption, "image": image, "width": width})
 
@@ -62,13 +63,25 @@ class Report:
         lines = zip(labels, shades, texts, [""] * len(shades) if before is None else before, strict=True)
         self._blocks.append({"kind": "transcript", "text": caption, "lines": list(lines), "folded": folded})
 
-    def save(self, out: str | os.PathLike[str], summary: Mapping[str, Any] | None = None) -> None:
-        """Write `report.html` and the figures to the folder `out`, and `summary.json` if one is given."""
+    @staticmethod
+    def check(out: PathLike, *, overwrite: bool = False) -> None:
+        """Raise now what `save` would raise for this folder, before any long work."""
+        Folder(out, _ANY_PAGE, overwrite).check()
+
+    def save(self, out: PathLike, summary: Mapping[str, Any] | None = None, *, overwrite: bool = False) -> None:
+        """Write `report.html` and the figures to the folder `out`, and `summary.json` if one is given.
+
+        A file that planlens did not write is replaced only with `overwrite`.
+        """
+        files = self._files()
+        if summary is not None:
+            files["summary.json"] = (to_json(without_nan(summary), indent=1) + "\n").encode()
+        with Folder(out, _ANY_PAGE, overwrite) as folder:
+            folder.write(files)
+
+    def _files(self) -> dict[str, bytes]:
         source = resources.files("planlens.report").joinpath("page.html").read_text("utf-8")
         template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
-        for name, data in self._files.items():
-            write_atomically(Path(out, "figures", name), data)
         page = template.render(title=self.title, blocks=self._blocks)
-        write_atomically(Path(out, "report.html"), page.encode(errors="replace"))
-        if summary is not None:
-            write_json(Path(out, "summary.json"), without_nan(summary))
+        figures = {f"figures/{name}": data for name, data in self._figures.items()}
+        return figures | {PAGE: page.encode(errors="replace")}

@@ -1,15 +1,14 @@
 """The activation cache."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from planlens.errors import PlanlensError
-from planlens.layers import Layer, describe_layers, listed, pick_layers
+from planlens.files import PathLike
+from planlens.layers import Layer, Layers, describe_layers, listed, pick_layers
 from planlens.storage.arrays import read_arrays, table_from_json, table_to_json, write_arrays
 
 
@@ -24,7 +23,7 @@ class Activations:
         self,
         values: Any,
         rows: Any = None,
-        layers: Any = None,
+        layers: Layers = None,
         site: str = "resid",
         provenance: Mapping[str, Any] | None = None,
     ) -> None:
@@ -52,38 +51,25 @@ class Activations:
         """One layer's states, as `[row, ...]`."""
         return self.values[:, self.layers.index(pick_layers([layer], self.layers)[0])]
 
-    def select(self, where: Any = None, *, layers: Any = None, **equal: Any) -> "Activations":
+    def select(self, where: Any = None, *, layers: Layers = None, **equal: Any) -> "Activations":
         """Some rows and layers: `select("offset >= 1", layers=[5], episode=["a", "b"])`.
 
         `where` is a pandas query or a boolean mask. A keyword keeps one value of a column, or a list.
         """
-        keep = np.ones(len(self), dtype=bool)
-        if where is not None:
-            try:
-                mask = np.asarray(self.rows.eval(where, level=1) if isinstance(where, str) else where)
-            except (NameError, SyntaxError) as error:
-                raise PlanlensError(f"cannot select {where!r} ({error}) from {self!r}") from None
-            if mask.dtype != bool or mask.shape != keep.shape:
-                raise PlanlensError(f"select needs one True or False for each of the {len(self)} rows")
-            keep &= mask
-        for name, value in equal.items():
-            wanted = value if pd.api.types.is_list_like(value) else [value]
-            keep &= column(self.rows, name).isin(wanted).to_numpy()
-        if not keep.any():
-            raise PlanlensError("no row matches this selection: look at .rows")
+        keep = chosen_rows(self.rows, where, equal)
         picked = pick_layers(layers, self.layers)
         values = self.values[np.ix_(np.flatnonzero(keep), np.array([self.layers.index(layer) for layer in picked]))]
         return Activations(values, self.rows[keep], picked, self.site, self.provenance)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `load_activations` opens."""
         header = {"layers": self.layers, "site": self.site, "provenance": self.provenance}
-        write_arrays(Path(path), "activations", {"values": self.values}, header | {"rows": table_to_json(self.rows)})
+        write_arrays(path, "activations", {"values": self.values}, header | {"rows": table_to_json(self.rows)})
 
 
-def load_activations(path: str | os.PathLike[str]) -> Activations:
+def load_activations(path: PathLike) -> Activations:
     """Open what `Activations.save` wrote."""
-    arrays, header = read_arrays(Path(path), "activations")
+    arrays, header = read_arrays(path, "activations")
     rows = table_from_json(header["rows"])
     return Activations(arrays["values"], rows, header["layers"], header["site"], header["provenance"])
 
@@ -98,6 +84,25 @@ def as_array(values: Any) -> np.ndarray:
         return array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
     except (TypeError, ValueError) as error:
         raise PlanlensError(f"values must be a rectangular array of numbers ({error})") from None
+
+
+def chosen_rows(rows: pd.DataFrame, where: Any, equal: Mapping[str, Any]) -> np.ndarray:
+    """The mask for a `select` method. A query sees the variables of that method's caller."""
+    keep = np.ones(len(rows), dtype=bool)
+    if where is not None:
+        try:
+            mask = np.asarray(rows.eval(where, level=2) if isinstance(where, str) else where)
+        except (NameError, SyntaxError) as error:
+            raise PlanlensError(f"cannot select {where!r} ({error}): the columns are {list(rows)}") from None
+        if mask.dtype != bool or mask.shape != keep.shape:
+            raise PlanlensError(f"select needs one True or False for each of the {len(rows)} rows")
+        keep &= mask
+    for name, value in equal.items():
+        wanted = value if pd.api.types.is_list_like(value) else [value]
+        keep &= column(rows, name).isin(wanted).to_numpy()
+    if not keep.any():
+        raise PlanlensError("no row matches this selection: look at .rows")
+    return keep
 
 
 def column(table: pd.DataFrame, name: str) -> pd.Series:

@@ -1,6 +1,7 @@
 """Our safetensors files: arrays, and one JSON header with the kind of file and its format version."""
 
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,31 +12,42 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from planlens.errors import PlanlensError
-from planlens.files import to_json, write_atomically
+from planlens.files import PathLike, to_json, write_atomically
 
 FORMAT_VERSION = 1
 
 
-def write_arrays(path: Path, kind: str, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
-    metadata = {"planlens": to_json({"kind": kind, "format_version": FORMAT_VERSION, **header})}
-    write_atomically(path, save({name: np.ascontiguousarray(a) for name, a in arrays.items()}, metadata))
+def write_arrays(path: PathLike, kind: str, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
+    write_atomically(path, packed_arrays(kind, arrays, header))
+
+
+def packed_arrays(kind: str, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> bytes:
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    checksums = {name: zlib.crc32(array.data) for name, array in arrays.items()}
+    metadata = {"kind": kind, "format_version": FORMAT_VERSION, **header, "checksums": checksums}
+    return save(arrays, {"planlens": to_json(metadata)})
 
 
 def read_arrays(
-    path: Path, kind: str, names: Sequence[str] | None = None
+    path: PathLike, kind: str, names: Sequence[str] | None = None
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays, each checked against its checksum, and the header. The first release wrote no checksums."""
     try:
-        with safe_open(path, "numpy") as file:
+        with safe_open(Path(path).expanduser(), "numpy") as file:
             header = json.loads((file.metadata() or {}).get("planlens", "{}"))
             check_format(header, kind, path)
-            return {name: file.get_tensor(name) for name in (file.keys() if names is None else names)}, header
+            arrays = {name: file.get_tensor(name) for name in (file.keys() if names is None else names)}
     except FileNotFoundError:
         raise PlanlensError(f"{path}: no such file") from None
     except (SafetensorError, OSError, json.JSONDecodeError) as error:
         raise PlanlensError(f"{path} is damaged or is no safetensors file ({error}): make it again") from None
+    for name, checksum in header.pop("checksums", {}).items():
+        if name in arrays and zlib.crc32(arrays[name].data) != checksum:
+            raise PlanlensError(f"{path} is damaged (the checksum of its {name} is wrong): copy or make it again")
+    return arrays, header
 
 
-def check_format(header: Any, kind: str, path: Path) -> None:
+def check_format(header: Any, kind: str, path: PathLike) -> None:
     found = header.get("kind") if isinstance(header, dict) else None
     if found != kind:
         raise PlanlensError(f"{path} holds {found or 'nothing that planlens wrote'}, not {kind}: give another")

@@ -3,39 +3,48 @@
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from einops import rearrange, reduce
 
 from planlens.analyses.audit.case import Case
 from planlens.analyses.audit.results import Audit
-from planlens.episodes.io import read_episodes
-from planlens.episodes.plans import PlanChoice, place_plan
+from planlens.analyses.resuming import key_of, resumable
+from planlens.conditions.controls import FILLER
+from planlens.episodes.io import Source
+from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError, warn
-from planlens.layers import Layer
+from planlens.files import PathLike, guarding_inputs
+from planlens.layers import Layer, Layers
 from planlens.models.base import Model
-from planlens.models.engine.jobs import Reading
-from planlens.models.load import load_model
+from planlens.models.load import ModelLike, load_model
 from planlens.pairing import cosine_distance
-from planlens.progress import token_bar
-from planlens.prompts.tree import Tree
+from planlens.primitives.attention import attention
+from planlens.primitives.measurement import Measurement
+from planlens.primitives.step_prompts import step_prompts
+from planlens.prompts.step import StepPrompt
+from planlens.storage.folder import Folder
 
 EXACT = ["distance", "delta_logprob", "control_distance", "control_delta_logprob"]
 
 
+@guarding_inputs()
 def audit(
-    model: Any,
-    episodes: Any,
+    model: ModelLike,
+    episodes: Source,
     *,
     check: int | str = 3,
-    tags: Any = (),
-    layers: Any = None,
+    tags: str | Iterable[str] = (),
+    layers: Layers = None,
     plan: PlanChoice = None,
     guard_after: int | None = None,
     limit: int | None = None,
     keep_reasoning: bool = False,
+    out: PathLike | None = None,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> Audit:
     """Measure how much each later step needs each part of an episode's context.
@@ -49,74 +58,74 @@ def audit(
             observations.
         progress: Also say the cost before starting. The other arguments are those of `replay`.
     """
+    folder = Folder(out, Audit._kind, overwrite).check()
     model = load_model(model, lazy=True)
+    layers = model.layers("resid", layers)
     tags = re.findall(r"[^,\s]+", tags) if isinstance(tags, str) else list(tags)
-    resolved = model.layers("resid", layers)
-    cases, notes = prepare_cases(model, episodes, check, tags, plan, guard_after, limit, keep_reasoning)
+    options = {"plan": plan, "guard_after": guard_after, "limit": limit, "keep_reasoning": keep_reasoning}
+    cases, notes = prepare_cases(model, episodes, check, tags, **options)
     if progress:
-        print(describe_cost(cases, check), file=sys.stderr)
-    tables = [_pairs(case) for case in cases]
-    if check != "all" or model.ready().takes_masks():
-        _estimate(model, cases, tables, progress)
-    if check:
-        _check(model, cases, tables, check, resolved, progress)
+        print(describe_cost(list(cases.values()), check), file=sys.stderr)
+    if check != "all" and not model.ready().takes_masks():
+        raise PlanlensError(
+            f'the attention of {model.name} cannot be read: measure every part exactly with check="all" (--check all)'
+        )
+
+    def measure(names: list[str]) -> pd.DataFrame:
+        table = pd.concat([_pairs(cases[name]) for name in names], ignore_index=True)
+        shows_tokens = progress and len(cases) == 1
+        if model.takes_masks():
+            _estimate(model, cases, table, shows_tokens)
+        if check:
+            _check(model, cases, table, check, layers, shows_tokens)
+        return table
+
+    settings = {"check": check, "tags": tags}
+    provenance = model.provenance() | settings | {"layers": layers, "keep_reasoning": keep_reasoning}
+    provenance["settings"] = settings
+    steps = resumable(
+        folder, provenance, {name: key_of(case.prompts) for name, case in cases.items()}, measure, progress
+    )
     parts = [
-        (case.episode.id, number, part.kind, part.step, len(case.span(part, part.step)), part.text(case.episode))
-        for case in cases
+        (name, number, part.kind, part.step, len(case.span(part, part.step)), part.text(case.episode))
+        for name, case in cases.items()
         for number, part in enumerate(case.parts)
     ]
-    return Audit(
-        pd.DataFrame(parts, columns=["episode", "part", "kind", "first_step", "tokens", "text"]),
-        pd.concat(tables, ignore_index=True),
-        notes,
-        model.provenance() | {"layers": resolved, "check": check, "tags": tags, "keep_reasoning": keep_reasoning},
-        [case.episode.with_messages(case.episode.messages[: case.episode.steps[case.steps - 1] + 1]) for case in cases],
-        model.template,
+    table = pd.DataFrame(parts, columns=["episode", "part", "kind", "first_step", "tokens", "text"])
+    return Audit(table, steps, notes, provenance, [p for case in cases.values() for p in case.prompts], model)._write(
+        folder
     )
 
 
 def prepare_cases(
-    model: Model,
-    episodes: Any,
-    check: int | str,
-    tags: list[str],
-    plan: PlanChoice,
-    guard_after: int | None,
-    limit: int | None,
-    keep_reasoning: bool,
-) -> tuple[list[Case], list[str]]:
+    model: Model, episodes: Source, check: int | str, tags: list[str], **options: Any
+) -> tuple[dict[str, Case], list[str]]:
+    """Each episode that can be audited, by its id, and the notes. The options are those of `step_prompts`."""
     if not (check == "all" or (isinstance(check, int) and check >= 0)):
         raise PlanlensError(f'check is a number of parts for each step, or "all", not {check!r}')
-    cases, notes = [], []
-    for episode in read_episodes(episodes)[:limit]:
+    prompts = step_prompts(model, episodes, through="action", fit_window=True, **options)
+    cases = {}
+    faults = []
+    for name, steps in prompts.by_episode().items():
         try:
-            cases.append(Case(model, place_plan(episode, plan, guard_after), tags, keep_reasoning))
+            cases[name] = Case(steps, tags)
         except PlanlensError as error:
-            notes.append(f"episode {episode.id!r} was left out: {error}")
+            faults.append(f"episode {name!r} was left out: {error}")
     if not cases:
-        raise PlanlensError(notes[0] if notes else "limit must be at least 1")
-    if absent := {*tags} - {part.kind for case in cases for part in case.parts}:
+        raise PlanlensError(faults[0])
+    if absent := {*tags} - {part.kind for case in cases.values() for part in case.parts}:
         raise PlanlensError(f"no text in these prompts has the tag {min(absent)!r}: check it, or leave it out")
-    if count := sum(case.left_out for case in cases):
-        notes.append(f"{count} steps beyond the model's window of {model.window} tokens were left out")
-    if count := sum(case.unseen for case in cases):
-        notes.append(
-            f"the chat template drops {count} parts: keep reasoning with keep_reasoning=True or --keep-reasoning"
-        )
-    for note in notes:
-        warn(note)
-    return cases, notes
+    for fault in faults:
+        warn(fault)
+    return cases, prompts.notes + faults
 
 
 def describe_cost(cases: Sequence[Case], check: int | str) -> str:
-    whole = sum(
-        2 * (case.size - case.span(part, part.step).stop) + len(case.span(part, part.step))
-        for case in cases
-        for part in case.parts
-    )
-    one_pass = sum(case.size for case in cases)
+    sizes = [len(case.prompts[-1].ids) + len(case.prompts[-1].reply_ids) for case in cases]
+    spans = [(size, case.span(part, part.step)) for case, size in zip(cases, sizes, strict=True) for part in case.parts]
+    whole = sum(2 * (size - 1 - int(span[-1])) + len(span) for size, span in spans)
     said = f"{sum(len(case.parts) for case in cases)} parts of {len(cases)} episodes."
-    said += f" The estimate takes about {one_pass:,} tokens."
+    said += f" The estimate takes about {sum(sizes):,} tokens."
     if check:
         said += f" Checking every part takes about {whole:,} more."
     if check not in (0, "all"):
@@ -127,7 +136,7 @@ def describe_cost(cases: Sequence[Case], check: int | str) -> str:
 def _pairs(case: Case) -> pd.DataFrame:
     lines = [
         (case.episode.id, step, number, part.kind, step - part.step + 1, len(case.span(part, step)))
-        for step in range(case.steps)
+        for step in range(len(case.prompts))
         for number, part in enumerate(case.parts)
         if part.step <= step and len(case.span(part, step))
     ]
@@ -135,46 +144,44 @@ def _pairs(case: Case) -> pd.DataFrame:
     return table.assign(**dict.fromkeys(["state_attention", "action_attention", *EXACT], np.nan))
 
 
-def _estimate(model: Model, cases: Sequence[Case], tables: Sequence[pd.DataFrame], progress: bool) -> None:
-    if not model.ready().takes_masks():
-        raise PlanlensError(
-            f'the attention of {model.name} cannot be read: measure every part exactly with check="all" (--check all)'
-        )
-    trees = [Tree([prompt for step in range(case.steps) for prompt in case.labelled(step)]) for case in cases]
+def _estimate(model: Model, cases: dict[str, Case], table: pd.DataFrame, progress: bool) -> None:
+    """Fill in the attention to each part, from the prompt's last token and from the tokens that write the action."""
+    steps = {(name, p.labels["step"]): p for name in table["episode"].unique() for p in cases[name].prompts}
+    columns = ("state_attention", "action_attention")
+    prompts = [prompt.with_labels(column=column) for column in columns for prompt in steps.values()]
+
+    def read(prompt: StepPrompt) -> np.ndarray:
+        writing = prompt.positions("action") - 1
+        return writing if prompt.labels["column"] == "action_attention" and len(writing) else prompt.positions("last")
+
     # Early layers attend broadly, whatever matters, and the last ones add nothing to the ranking.
-    first, stop = model.n_layers // 3, math.ceil(0.75 * model.n_layers)
-    reading = Reading([("heads", layer) for layer in range(stop)], 1 + max(len(case.parts) for case in cases))
-    with token_bar(sum(map(len, trees)), "estimate", progress) as bar:
-        for table, readout in zip(tables, model.read(trees, reading, bar.update), strict=True):
-            shares = readout.extras["attention"][:, first:].mean(axis=(1, 2))
-            for row, name in enumerate(("state_attention", "action_attention")):
-                table[name] = shares[2 * table["step"] + row, table["part"] + 1]
+    layers = range(model.n_layers // 3, math.ceil(0.75 * model.n_layers))
+    found = attention(
+        model, prompts, lambda p: cases[p.labels["episode"]].spans(p), layers=layers, read=read, progress=progress
+    )
+    shares = reduce(found.values, "(column step) layer head part -> column step part", "mean", column=len(columns))
+    rows = pd.MultiIndex.from_tuples(steps).get_indexer(pd.MultiIndex.from_frame(table[["episode", "step"]]))
+    for column, values in zip(columns, shares, strict=True):
+        table[column] = values[rows, table["part"]]
 
 
 def _check(
-    model: Model,
-    cases: Sequence[Case],
-    tables: Sequence[pd.DataFrame],
-    check: int | str,
-    layers: list[Layer],
-    progress: bool,
+    model: Model, cases: dict[str, Case], table: pd.DataFrame, check: int | str, layers: list[Layer], progress: bool
 ) -> None:
-    """A part that is checked at one step is checked at the steps before it too, which lie on the way."""
-    chosen, trees = [], []
-    for case, table in zip(cases, tables, strict=True):
-        top = table
-        if check != "all":
-            top = table.sort_values("action_attention", ascending=False).groupby("step").head(check)
-        rows = table[table["step"] <= table["part"].map(top.groupby("part")["step"].max())]
-        pairs = [(case.parts[part], step) for part, step in rows[["part", "step"]].to_numpy()]
-        changed = [make(*pair) for pair in pairs for make in (case.dropped, case.filled)]
-        trees.append(Tree([*map(case.prompt, range(case.steps)), *changed]))
-        chosen.append(rows)
-    with token_bar(sum(map(len, trees)), "checks", progress) as bar:
-        readouts = model.run(trees, "resid", layers, bar.update)
-        for case, table, rows, readout in zip(cases, tables, chosen, readouts, strict=True):
-            logprobs, steps = readout.total_logprobs, rows["step"].to_numpy()
-            for first, prefix in [(case.steps, ""), (case.steps + 1, "control_")]:
-                distances = cosine_distance(readout.states[steps], readout.states[first::2])
-                table.loc[rows.index, f"{prefix}distance"] = distances.mean(axis=1)
-                table.loc[rows.index, f"{prefix}delta_logprob"] = logprobs[first::2] - logprobs[steps]
+    """Fill in the exact columns. A part that is checked at a step is checked at those before, which lie on the way."""
+    ranked = table.sort_values("action_attention", ascending=False).groupby(["episode", "step"])
+    is_top = ranked.cumcount() < (len(table) if check == "all" else check)
+    last_step = table["step"].where(is_top).groupby([table["episode"], table["part"]]).transform("max")
+    rows = table[table["step"] <= last_step]
+    filler = model.template.encode_raw(" " + " ".join(FILLER), start=False)
+    prompts = []
+    for name, step, number in rows[["episode", "step", "part"]].to_numpy():
+        case = cases[name]
+        part = case.parts[number]
+        prompts += [case.prompts[step], case.dropped(part, step), case.filled(part, step, filler)]
+    measured = Measurement(model, prompts, layers=layers, score="action").run(progress)
+    whole, *changed = rearrange(measured.states.values, "(row run) layer width -> run row layer width", run=3)
+    logprob, *logprobs = rearrange(measured.scores["logprob"].to_numpy(), "(row run) -> run row", run=3)
+    for prefix, states, other in zip(("", "control_"), changed, logprobs, strict=True):
+        table.loc[rows.index, f"{prefix}distance"] = cosine_distance(whole, states).mean(axis=1)
+        table.loc[rows.index, f"{prefix}delta_logprob"] = other - logprob

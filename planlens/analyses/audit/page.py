@@ -1,6 +1,5 @@
 """The audit's page."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,46 +9,35 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from planlens.files import write_csv
 from planlens.report.numbers import number
 from planlens.report.page import Report
 from planlens.report.plots import as_label, draw_band, new_axes, panels
 
 if TYPE_CHECKING:
-    from planlens.agents.lifetimes import LifetimePolicy
     from planlens.analyses.audit.results import Audit
 
 _EPISODES_SHOWN, _CHARACTERS_SHOWN = 5, 1200
 _LABELS = {"need": "Need (nats)", "action_attention": "Attention"}
 
 
-def write_audit(audit: "Audit", policy: "LifetimePolicy | None", out: Path) -> None:
-    for name in ("parts", "steps", "kinds"):
-        write_csv(out / f"{name}.csv", getattr(audit, name))
-    value, names = "need" if audit.steps["need"].notna().any() else "action_attention", audit.parts["episode"].unique()
-    report = Report("Context audit")
+def fill_audit_report(report: Report, audit: "Audit") -> None:
+    value = "need" if audit.steps["need"].notna().any() else "action_attention"
+    names = audit.parts["episode"].unique()
     report.text(
         f"{audit.provenance['model']} read {len(names)} episodes in {len(audit.parts)} parts. A part's need is how "
         "much less likely the recorded action becomes without it, in nats, whether it is dropped or replaced by "
         f"neutral text of its length. That was measured at {audit.steps['checked'].mean():.0%} of the pairs of part "
         "and step, and is estimated from attention at the rest."
     )
-    report.note(
-        *(f"{note}." for note in audit.notes),
-        "parts that are each safe to drop may not be safe together: measure a policy with planlens stress.",
-    )
+    report.note("parts that are each safe to drop may not be safe together: measure a policy with planlens stress.")
     report.table(
         audit.kinds, "steps_needed is the last age at which a kind's need is over 0.1 nats, and oldest the last seen."
     )
     report.figure(
-        "by_age", _plot_ages(audit.by_age, value), "Means for ages with at least 3 parts, where there are such."
+        "by_age",
+        _plot_ages(audit.by_age, value),
+        "Each point is a mean over at least 3 parts, if its kind has so many.",
     )
-    if policy is not None:
-        policy.save(out / "policy.json")
-        report.heading("The derived policy")
-        report.text(
-            f"{policy!r}. Try it with: planlens stress OTHER_LOGS --policies naive,masking,{out / 'policy.json'}"
-        )
     for index, name in enumerate(names[:_EPISODES_SHOWN]):
         parts, steps = audit.parts[audit.parts["episode"] == name], audit.steps[audit.steps["episode"] == name]
         report.heading(f"Episode {name}")
@@ -68,7 +56,6 @@ def write_audit(audit: "Audit", policy: "LifetimePolicy | None", out: Path) -> N
         )
     if len(names) > _EPISODES_SHOWN:
         report.text(f"The first {_EPISODES_SHOWN} episodes are shown. parts.csv and steps.csv have them all.")
-    report.save(out)
 
 
 def _plot_ages(by_age: pd.DataFrame, value: str) -> Axes:

@@ -2,8 +2,7 @@
 
 import bisect
 import functools
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,22 @@ import pandas as pd
 from sklearn.isotonic import IsotonicRegression
 
 from planlens.agents.lifetimes import LifetimePolicy
-from planlens.episodes.episode import Episode
-from planlens.episodes.io import read_episodes
+from planlens.analyses.audit.page import fill_audit_report
+from planlens.episodes.io import Source
 from planlens.errors import PlanlensError
-from planlens.prompts.template import Template
+from planlens.files import PathLike
+from planlens.models.base import Model
+from planlens.primitives.step_prompts import step_prompts
+from planlens.prompts.step import StepPrompt
+from planlens.report.page import Report
+from planlens.report.result import Result
+from planlens.storage.folder import Folder, Kind, figures
 
+POLICY = "policy.json"
 NEEDED = 0.1  # nats: the recorded action becomes a tenth less likely
 
 
-class Audit:
+class Audit(Result):
     """What `audit` gives. `parts` has a row for each part, and `steps` one for each part at each step that sees it.
 
     In `steps`, `age` is 1 at the first such step. `state_attention` and `action_attention` are the estimate.
@@ -29,27 +35,32 @@ class Audit:
     attention.
     """
 
+    _kind = Kind("audit", "Context audit", ("parts.csv", "steps.csv", "kinds.csv", *figures("by_age", "episode-?")))
+
     def __init__(
         self,
         parts: pd.DataFrame,
         steps: pd.DataFrame,
         notes: list[str],
         provenance: dict[str, Any],
-        episodes: Sequence[Episode],
-        template: Template,
+        prompts: Sequence[StepPrompt],
+        model: Model,
     ) -> None:
         need = -steps[["delta_logprob", "control_delta_logprob"]].max(axis=1)
         known = need.notna() & steps["action_attention"].notna()
         if known.any() and (unknown := steps["distance"].isna()).any():
             curve = IsotonicRegression(out_of_bounds="clip").fit(steps["action_attention"][known], need[known])
             need[unknown] = curve.predict(steps["action_attention"][unknown])
-        self.parts, self.steps = parts, steps.assign(checked=steps["distance"].notna(), need=need)
-        self.notes, self.provenance, self._episodes, self._template = notes, provenance, episodes, template
+        self.parts = parts
+        self.steps = steps.assign(checked=steps["distance"].notna(), need=need)
+        self.notes = notes
+        self.provenance = provenance
+        self._prompts = prompts
+        self._model = model
 
     def __repr__(self) -> str:
-        return (
-            f"Audit({len(self._episodes)} episodes)\n{self.kinds.to_string(index=False, float_format='{:.3g}'.format)}"
-        )
+        table = self.kinds.to_string(index=False, float_format="{:.3g}".format)
+        return f"Audit({self.parts['episode'].nunique()} episodes)\n{table}"
 
     @functools.cached_property
     def by_age(self) -> pd.DataFrame:
@@ -86,7 +97,7 @@ class Audit:
             lines.append(line)
         return pd.DataFrame(lines)
 
-    def policy(self, tokens: float, episodes: Any = None) -> LifetimePolicy:
+    def policy(self, tokens: float, episodes: Source | None = None) -> LifetimePolicy:
         """The lifetimes that keep most need in prompts of at most `tokens` on average.
 
         Tokens are counted on `episodes`, by default those audited.
@@ -94,7 +105,11 @@ class Audit:
         """
         if self.by_age["fitted"].isna().all():
             raise PlanlensError("a policy needs some exact checks: audit again with check above 0")
-        counted = self._episodes if episodes is None else read_episodes(episodes)
+        counted = self._prompts
+        if episodes is not None:
+            counted = list(
+                step_prompts(self._model, episodes, keep_reasoning=self.provenance["keep_reasoning"], through=None)
+            )
         order = self.by_age.assign(worth=self.by_age["fitted"].fillna(0) / self.by_age["tokens"])
         order["worth"] = order.groupby("kind")["worth"].cummin()
         oldest = order.groupby("kind")["age"].max().to_dict()
@@ -106,7 +121,7 @@ class Audit:
                 tuple(self.provenance["tags"]),
             )
 
-        if (least := self._tokens(made(lifetimes), counted)) > tokens:
+        if (least := _mean_tokens(made(lifetimes), counted)) > tokens:
             raise PlanlensError(
                 f"even with all dropped that can be, a prompt has {least:.0f} tokens on average: allow more"
             )
@@ -116,31 +131,35 @@ class Audit:
             if kind not in closed:
                 ages = rows["age"].tolist()
                 fitting = _longest(
-                    ages, lambda age, kind=kind: self._tokens(made(lifetimes | {kind: age}), counted) <= tokens
+                    ages, lambda age, kind=kind: _mean_tokens(made(lifetimes | {kind: age}), counted) <= tokens
                 )
                 lifetimes[kind] = fitting or lifetimes[kind]
                 if fitting != ages[-1]:
                     closed.add(kind)
         return made(lifetimes)
 
-    def save(self, out: str | os.PathLike[str], *, policy: LifetimePolicy | None = None) -> None:
+    def save(self, out: PathLike, *, policy: LifetimePolicy | None = None, overwrite: bool = False) -> None:
         """Write the tables and `report.html` to a folder, and `policy.json` if a policy is given."""
-        from planlens.analyses.audit.page import write_audit
+        folder = Folder(out, self._kind, overwrite).check(*[POLICY] if policy else [])
+        super().save(out, overwrite=overwrite)
+        if policy:
+            report = self.report()
+            report.heading("The derived policy")
+            report.text(f"{policy!r}. Try it with: planlens stress LOGS --policies naive,masking,{Path(out, POLICY)}")
+            with folder:
+                folder.write(report._files() | {POLICY: policy._packed()})
 
-        write_audit(self, policy, Path(out).expanduser())
-
-    def _tokens(self, policy: LifetimePolicy, episodes: Sequence[Episode]) -> float:
-        """The mean length of the prompts that the policy leaves."""
-        texts = []
-        for episode in episodes:
-            style = self._template.style(episode, self.provenance["keep_reasoning"])
-            texts += [
-                self._template.render(*policy.apply(episode.messages[:i], episode.tools), style) for i in episode.steps
-            ]
-        return float(np.mean([len(ids) for ids in self._template.encode(texts)]))
+    def _fill(self, report: Report) -> None:
+        fill_audit_report(report, self)
 
 
-def _longest(ages: list[int], fits: Any) -> int | None:
+def _mean_tokens(policy: LifetimePolicy, prompts: Sequence[StepPrompt]) -> float:
+    """The mean length of the prompts that the policy leaves."""
+    left = [p.with_context(*policy.apply(p.messages, p.episode.tools if p.episode else ())) for p in prompts]
+    return float(np.mean([len(prompt.ids) for prompt in left]))
+
+
+def _longest(ages: list[int], fits: Callable[..., bool]) -> int | None:
     if fits(ages[-1]):
         return ages[-1]
     count = bisect.bisect_left(ages, True, hi=len(ages) - 1, key=lambda age: not fits(age))

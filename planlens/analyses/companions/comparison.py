@@ -1,7 +1,7 @@
 """The live experiment: the same tasks and seeds with no companion and under each of several."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -11,25 +11,29 @@ import numpy as np
 import pandas as pd
 
 from planlens import stats
-from planlens.agents.agent import Agent
-from planlens.agents.loop import ERRORS
+from planlens.agents.agent import Agent, settings
+from planlens.agents.outcomes import ERRORS
 from planlens.agents.server import server_of
 from planlens.analyses.companions import judge as judging
-from planlens.analyses.stress.experiment import Out, record
+from planlens.analyses.stress.experiment import AgentLike, record
 from planlens.companion.monitors import RandomMonitor
 from planlens.companion.watch import Companion
-from planlens.environments.base import checked_tasks
+from planlens.environments.base import Environment, checked_tasks
 from planlens.episodes.episode import Episode
 from planlens.episodes.turns import jaccard, times_before, turns_of
 from planlens.errors import PlanlensError
+from planlens.files import PathLike, guarding_inputs
 from planlens.hashing import digest
+from planlens.report.page import Report
+from planlens.report.result import Result
+from planlens.storage.folder import Folder, Kind
 
 NONE, RANDOM, ALL = "none", "random", "all"
 _ACTED = ("whisper", "guide", "redo", "stop")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CompanionComparison:
+class CompanionComparison(Result):
     """What `compare_companions` gives. `outcomes` has a row for each episode, and `episodes` has them by arm.
 
     `repetition` is the mean word overlap (Jaccard) of each reply with the one before, and `looping` the share of steps
@@ -40,6 +44,8 @@ class CompanionComparison:
     episodes: dict[str, list[Episode]]
     judge: dict[str, float] | None
     seed: int
+    provenance: dict[str, Any]
+    _kind = Kind("comparison", "Companions compared", ("outcomes.csv", "summary.csv", "effects.csv"))
 
     def __repr__(self) -> str:
         return self.summary.to_string(index=False, float_format="{:.3g}".format)
@@ -104,21 +110,34 @@ class CompanionComparison:
         better = rows["difference"] * (1 if measure in ("success", "quality") else -1) > 0
         return list(rows["task_type"][better & (rows["p"] / 2 <= level) & (rows["task_type"] != ALL)])
 
+    @property
+    def notes(self) -> list[str]:  # type: ignore[override]
+        """What to know before trusting the tables."""
+        errors = int(self.outcomes["outcome"].isin(ERRORS).sum())
+        notes = [f"{errors} episodes ended in an error, and are left out"] if errors else []
+        failed = self.judge and not self.judge["passed"]
+        return [*notes, "the judge could not tell good runs from loops, so quality is not rated"] if failed else notes
+
+    def _fill(self, report: Report) -> None:
+        report.table(self.summary, "Each arm played the same tasks with the same seeds.")
+        report.table(self.effects, "Each arm minus none, paired by task. d is Cohen's, with its 95% interval.")
+
     def _arm(self, arm: str, kind: str = ALL) -> pd.DataFrame:
         rows = self.outcomes[(self.outcomes["arm"] == arm) & ((self.outcomes["task_type"] == kind) | (kind == ALL))]
         return rows.set_index(["environment", "run"])
 
 
+@guarding_inputs()
 def compare_companions(
-    agent: Any,
-    tasks: Any,
+    agent: AgentLike,
+    tasks: Iterable[Environment],
     companions: Mapping[str, Companion],
     *,
     random_like: str | None = None,
     judge: Any = None,
     runs: int = 1,
     seed: int = 0,
-    out: Out = None,
+    out: PathLike | None = None,
     batch_size: int = 16,
     overwrite: bool = False,
     progress: bool = True,
@@ -135,20 +154,25 @@ def compare_companions(
         raise PlanlensError(
             'give {"name": Companion(…)}, with names other than none and random, one of which may be random_like'
         )
-    agent, tasks = agent if isinstance(agent, Agent) else Agent(agent), checked_tasks(tasks)
+    Folder(out, CompanionComparison._kind, overwrite).check()
+    agent = agent if isinstance(agent, Agent) else Agent(agent)
+    tasks = checked_tasks(tasks)
     server = server_of(agent.model)
 
     def played(name: str, companion: Companion, *apart: object) -> list[Episode]:
         folder = None if out is None else Path(out, "-".join([name, *map(str, apart)]))
         server.end_step()  # no arm starts with another's keys and values
-        options: dict[str, Any] = {
-            "runs": runs,
-            "seed": seed,
-            "batch_size": batch_size,
-            "overwrite": overwrite,
-            "progress": progress,
-        }
-        return record(replace(agent, model=server, companion=companion), tasks, out=folder, **options)
+        watched = replace(agent, model=server, companion=companion)
+        return record(
+            watched,
+            tasks,
+            runs=runs,
+            seed=seed,
+            out=folder,
+            batch_size=batch_size,
+            overwrite=overwrite,
+            progress=progress,
+        )
 
     episodes = {
         name: played(name, companion) for name, companion in ({NONE: Companion(_silent)} | dict(companions)).items()
@@ -166,7 +190,10 @@ def compare_companions(
         if verdict["passed"]:
             rated = judging.ratings(rater, [episode for some in episodes.values() for episode in some], batch_size)
             outcomes["quality"] = pd.Series(rated).mask(outcomes["success"].isna())
-    return CompanionComparison(outcomes, episodes, verdict, seed)
+    provenance = server.provenance() | {
+        "settings": settings(agent) | {"arms": list(episodes), "runs": runs, "seed": seed}
+    }
+    return CompanionComparison(outcomes, episodes, verdict, seed, provenance)._saved(out, overwrite)
 
 
 def _silent(turns: Any, context: Any) -> None:

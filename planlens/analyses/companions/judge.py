@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from planlens.agents.agent import Agent
-from planlens.agents.calls import Chat, Choose, Fault, Player, Server, Write, drive
+from planlens.agents.calls import Choose, Fault, Player, Server, Write, drive
 from planlens.analyses.stress.experiment import record
 from planlens.companion.llm import as_lines
 from planlens.environments.base import Environment, Observation
@@ -14,6 +14,7 @@ from planlens.episodes.episode import Episode, Message
 from planlens.episodes.turns import turns_of
 from planlens.models.engine.decoding import Decoding
 from planlens.probes import scores
+from planlens.prompts.template import Chat
 
 PROMPT = """An agent worked on this task: {task}
 

@@ -15,6 +15,7 @@ from planlens.companion.verdict import ON_TRACK, STATUSES, UNKNOWN
 from planlens.episodes.episode import Episode
 from planlens.episodes.turns import times_before, turns_of
 from planlens.errors import PlanlensError
+from planlens.files import note_input
 
 HORIZON = 3
 RULES = {
@@ -102,6 +103,7 @@ def _given(source: Any, index: pd.MultiIndex) -> pd.Series:
     place, form = "the labels", "give a table with the columns episode, step and label (0 or 1, or a status)"
     if isinstance(source, str | os.PathLike):
         place = str(source)
+        note_input(source)
         try:
             source = pd.read_csv(
                 source, dtype=str, keep_default_na=False, sep=None, engine="python", encoding="utf-8-sig"

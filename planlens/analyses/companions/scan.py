@@ -3,62 +3,112 @@
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from planlens.agents.calls import Player, drive
+from planlens.agents.calls import Player, Server, drive
 from planlens.agents.server import ModelServer, server_of
-from planlens.companion.watch import Companion, listening_of
-from planlens.episodes.episode import Episode
-from planlens.episodes.io import read_episodes
+from planlens.analyses.companions.page import fill_scan_report
+from planlens.analyses.resuming import resumable
+from planlens.companion.llm import LLMMonitor
+from planlens.companion.monitors import parts_of
+from planlens.companion.verdict import UNKNOWN, Monitor
+from planlens.companion.watch import Companion
+from planlens.episodes.io import Source, read_episodes
 from planlens.episodes.turns import turns_of
 from planlens.errors import PlanlensError, warn
-from planlens.hashing import derive_seed
-from planlens.primitives.old import capture
-from planlens.progress import count_bar
+from planlens.files import PathLike, guarding_inputs
+from planlens.hashing import derive_seed, digest
+from planlens.models.load import ModelLike
+from planlens.primitives.capture import capture
+from planlens.report.page import Report
+from planlens.report.result import ResultTable
+from planlens.storage.folder import Folder, Kind
+from planlens.storage.identity import Identity
+from planlens.storage.parts import Parts
 
 
+class Scan(ResultTable):
+    _kind = Kind("scan", "Companion scan", ("scan.csv",))
+
+    def _fill(self, report: Report) -> None:
+        fill_scan_report(report, self, self.provenance["monitor"])
+
+
+@guarding_inputs()
 def scan(
-    monitor: Any,
-    episodes: Any,
+    monitor: Monitor,
+    episodes: Source,
     *,
-    model: Any = None,
+    model: Server | ModelLike | None = None,
     hits: int = 1,
     cooldown: int = 2,
     seed: int = 0,
+    out: PathLike | None = None,
     batch_size: int = 16,
+    overwrite: bool = False,
     progress: bool = True,
-) -> pd.DataFrame:
+) -> Scan:
     """What a monitor would have said at each step, and where it would have raised an alarm.
 
-    `model` reads the states for a probe, and is asked by an `LLMMonitor` that has none of its own.
+    `model` reads the states for a probe, and is asked by an `LLMMonitor` that has none of its own. With `out`, a scan
+    by built-in monitors that ask a model resumes from that folder. Any other scan replaces the scan that it holds.
     """
-    companion, episodes = Companion(monitor, hits=hits, cooldown=cooldown), read_episodes(episodes)
-    server, states = None if model is None else server_of(model), {}
+    companion = Companion(monitor, hits=hits, cooldown=cooldown)
+    by_id = {episode.id: episode for episode in read_episodes(episodes) if episode.steps}
+    if not by_id:
+        raise PlanlensError("these episodes have no step, that is, no assistant turn: give others")
+    folder = Folder(out, Scan._kind, overwrite).check()
+    server = None if model is None else server_of(model)
     if companion._probes and server is None:
         raise PlanlensError("a probe needs the model that reads these episodes: give model= or --model")
-    if server is not None and (listen := listening_of(companion, server)):
-        assert isinstance(server, ModelServer)
-        cache = capture(
-            server.model, episodes, layers=[listen.layer], site=listen.site, read=listen.read, progress=progress
-        )
-        states = dict(zip(zip(cache.rows["episode"], cache.rows["step"], strict=True), cache.values[:, 0], strict=True))
+    listen = companion._listening(server) if server else None
 
-    def watched(episode: Episode) -> Player[tuple[str, list[dict[str, Any]]]]:
-        watch, lines = companion.watch(episode.task, model=server, seed=derive_seed(seed, episode.id)), []
-        for step, turn in enumerate(turns_of(episode)):
-            check = yield from watch.checking(turn, states.get((episode.id, step)))
-            lines.append({"episode": episode.id} | asdict(check) | asdict(turn))
-        return episode.id, lines
+    def scanned(names: list[str]) -> pd.DataFrame:
+        states = {}
+        if listen and isinstance(server, ModelServer):
+            reading: dict[str, Any] = {"layers": [listen.layer], "site": listen.site, "read": listen.read}
+            try:
+                cache = capture(server.model, [by_id[name] for name in names], progress=False, **reading)
+                states = dict(zip(cache.rows.set_index(["episode", "step"]).index, cache.values[:, 0], strict=True))
+            except PlanlensError as error:
+                if len(names) == len(by_id):
+                    raise
+                warn(str(error))  # other batches may have episodes that the model can read
 
-    by_id = {}
-    with count_bar(len(episodes), "scan", progress) as bar:
-        for name, lines in drive(map(watched, episodes), None, batch_size):
-            by_id[name] = lines
-            bar.update()
-    table = pd.DataFrame([line for episode in episodes for line in by_id[episode.id]])
-    if table.empty:
-        raise PlanlensError("these episodes have no step, that is, no assistant turn: give others")
-    if unknown := int(np.sum(table["status"] == "UNKNOWN")):
-        warn(f"the monitor could not tell at {unknown} of {table['status'].count()} steps: see the column reason")
-    return table.drop(columns=["response", "seconds"])
+        def watched(name: str) -> Player[tuple[str, list[dict[str, Any]]]]:
+            watch = companion.watch(by_id[name].task, model=server, seed=derive_seed(seed, name))
+            lines = []
+            for step, turn in enumerate(turns_of(by_id[name])):
+                check = yield from watch.checking(turn, states.get((name, step)))
+                lines.append({"episode": name} | asdict(check) | asdict(turn))
+            return name, lines
+
+        done = dict(drive(map(watched, names), None, batch_size))
+        return pd.DataFrame([line for name in names for line in done[name]]).drop(columns=["response", "seconds"])
+
+    known = Identity(companion)
+    asked = [part.model for part in parts_of(monitor) if isinstance(part, LLMMonitor) and part.model]
+    provenance = (server.provenance() if server else {}) | {
+        "monitor": getattr(monitor, "__name__", type(monitor).__name__)
+    }
+    provenance["settings"] = {"monitor": digest(known.description), "seed": seed}
+    keys = {name: digest(episode.to_dict()) for name, episode in by_id.items()}
+    is_resumable = (server or asked) and not known.is_users
+    kept = Parts(folder, {"provenance": provenance, "episodes": [{"key": key} for key in keys.values()]})
+    try:
+        kept.check()
+        can_resume = is_resumable and kept.has_earlier_work()
+    except PlanlensError:
+        can_resume = False
+    if not can_resume:
+        folder.overwrite = True  # the check above has shown that every file in the way is an earlier scan's
+        with folder:
+            folder.start({"provenance": provenance, "episodes": []})
+    table = resumable(folder, provenance, keys, scanned, progress, batch_size) if is_resumable else scanned(list(by_id))
+    unknown = int((table["status"] == UNKNOWN).sum())
+    notes = [
+        f"the monitor could not tell at {unknown} of {table['status'].count()} steps: see the column reason"
+    ] * bool(unknown)
+    for note in notes:
+        warn(note)
+    return Scan(table, notes, provenance)._write(folder)

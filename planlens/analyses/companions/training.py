@@ -10,21 +10,31 @@ import pandas as pd
 from planlens.analyses.companions import labels as labelling
 from planlens.analyses.companions.labels import KEYS
 from planlens.analyses.companions.scan import scan
+from planlens.analyses.resuming import key_of, resumable
 from planlens.companion.monitors import RepetitionMonitor
 from planlens.companion.probe import alarm_threshold
 from planlens.episodes.episode import Episode
-from planlens.episodes.io import read_episodes
+from planlens.episodes.io import Source, read_episodes
 from planlens.errors import PlanlensError
+from planlens.files import PathLike, guarding_inputs
 from planlens.hashing import digest
-from planlens.models.load import load_model
-from planlens.primitives.old import capture
+from planlens.layers import Layers
+from planlens.models.base import Model
+from planlens.models.load import ModelLike, load_model
+from planlens.primitives.capture import capture
+from planlens.primitives.step_prompts import step_prompts
 from planlens.probes import scores
 from planlens.probes.dataset import Dataset
 from planlens.probes.evaluate import evaluate
 from planlens.probes.fit import Method, out_of_fold
 from planlens.probes.probe import Probe
+from planlens.prompts.table import StepPrompts
 from planlens.report.numbers import with_interval
+from planlens.report.page import Report
+from planlens.report.plots import draw_band, label_layers, layer_places, new_axes, panels
+from planlens.report.result import Result
 from planlens.storage.activations import Activations
+from planlens.storage.folder import Folder, Kind, figures
 
 PENALTIES = (10.0, 100.0, 1000.0)  # on states scaled to unit variance
 PROBE, TEXT = "probe", "repeated action"
@@ -32,7 +42,7 @@ _LAYERS = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CompanionTraining:
+class CompanionTraining(Result):
     """What `train_companion` gives.
 
     `probe` is fitted on every labelled step. `scores` are out of fold, by predictor and metric, with 95% intervals over
@@ -47,6 +57,13 @@ class CompanionTraining:
     labels: pd.DataFrame
     agreement: pd.DataFrame
     states: Activations
+    notes: list[str]
+    provenance: dict[str, Any]
+    _kind = Kind(
+        "training",
+        "Companion probe",
+        ("scores.csv", "predictions.csv", "labels.csv", "probe.safetensors", *figures("layers")),
+    )
 
     def __repr__(self) -> str:
         return f"{self.description}\n{self.table().to_string(index=False)}"
@@ -80,18 +97,36 @@ class CompanionTraining:
             .reset_index()
         )
 
+    def _files(self) -> dict[str, bytes]:
+        return super()._files() | {"probe.safetensors": self.probe._packed()}
 
+    def _fill(self, report: Report) -> None:
+        report.text(self.description, f"The saved probe reads layer {self.probe.layer}.")
+        report.table(self.table(), "Out of fold, with 95% intervals over tasks.")
+        ax = new_axes(panels(1, 5.5)[0])
+        places = layer_places(self.sweep["layer"])
+        draw_band(ax, self.sweep["layer"].map(places), self.sweep, "probe", 0, "value")
+        label_layers(ax.xaxis, places)
+        ax.set(xlabel="Layer", ylabel="AUROC")
+        report.figure("layers", ax, "Each layer on its own.")
+        if len(self.agreement):
+            report.table(self.agreement, "Agreement between the sources of labels.")
+
+
+@guarding_inputs()
 def train_companion(
-    model: Any,
-    episodes: Any,
+    model: ModelLike,
+    episodes: Source,
     *,
     labels: Any = "loop",
-    layers: Any = None,
+    layers: Layers = None,
     window: int = 10,
     false_alarm_rate: float = 0.05,
     folds: int = 5,
     states: Activations | None = None,
     seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> CompanionTraining:
     """Fit logistic regression on the mean state of each reply's last `window` tokens. Folds keep a task together.
@@ -104,10 +139,13 @@ def train_companion(
         layers: Those to choose among, inside each fold. By default 8, evenly spaced.
         false_alarm_rate: The share of quiet steps that raise an alarm, in the scores that need a threshold.
         states: An earlier training's, so that the model does not read the episodes again.
+        out: A folder for the probe, the tables and the report. A stopped training resumes from it.
     """
     if window < 1 or not 0 <= false_alarm_rate <= 1:
         raise PlanlensError("window must be at least 1, and false_alarm_rate from 0 to 1")
-    model, episodes = load_model(model, lazy=True), [episode for episode in read_episodes(episodes) if episode.steps]
+    folder = Folder(out, CompanionTraining._kind, overwrite).check()
+    model = load_model(model, lazy=True)
+    episodes = [episode for episode in read_episodes(episodes) if episode.steps]
     sources = labelling.named_sources(labels)
     table = labelling.label_table(sources, episodes, model, seed, progress)
     target = table.iloc[:, 0].dropna()
@@ -116,14 +154,17 @@ def train_companion(
             f"{int(target.sum())} of {len(target)} labelled steps are positive, too few of one class for {folds} "
             "folds: add episodes, or use other labels"
         )
-    fresh = states is None
+    source = digest([episode.to_dict() for episode in episodes], window, model.name)
+    settings = {"labels": digest(target.to_json()), "rate": false_alarm_rate, "folds": folds, "seed": seed}
+    notes: list[str] = []
     if states is None:
         spaced = np.unique(np.linspace(0, model.n_layers - 1, _LAYERS + 1).round().astype(int)[1:]).tolist()
-        states = capture(
-            model, episodes, layers=spaced if layers is None else layers, read=f"reply:{window}", progress=progress
-        )
-    source = digest([episode.to_dict() for episode in episodes], window, model.name)
-    if states.provenance.setdefault("episodes", source if fresh else None) != source:
+        read_layers = model.layers("resid", spaced if layers is None else layers)
+        prompts = step_prompts(model, episodes, progress=progress)
+        notes = prompts.notes
+        provenance = {"layers": read_layers, "read": f"reply:{window}", "episodes": source, "settings": settings}
+        states = _reply_states(model, prompts, model.provenance() | provenance, folder, progress)
+    elif states.provenance.get("episodes") != source:
         raise PlanlensError("these states are of other episodes, another window or another model: leave them out")
     baselines = _baselines(episodes)
     keys = pd.MultiIndex.from_frame(states.rows[KEYS])
@@ -149,7 +190,26 @@ def train_companion(
         table.reset_index(),
         labelling.agreement(table),
         states,
-    )
+        notes,
+        states.provenance | {"settings": settings},
+    )._saved(out, overwrite)
+
+
+def _reply_states(
+    model: Model, prompts: StepPrompts, provenance: dict[str, Any], folder: Folder, progress: bool
+) -> Activations:
+    """A row for each step that has a reply."""
+    replied = prompts.select([len(prompt.reply_ids) > 0 for prompt in prompts])
+    by_episode = replied.by_episode()
+
+    def read(names: list[str]) -> pd.DataFrame:
+        some = [prompt for name in names for prompt in by_episode[name]]
+        states = capture(model, some, layers=provenance["layers"], read=provenance["read"], progress=False)
+        return states.rows[["episode"]].assign(state=list(states.values))
+
+    table = resumable(folder, provenance, {name: key_of(some) for name, some in by_episode.items()}, read, progress)
+    rows = replied.rows.drop(columns=["condition", "changed"])
+    return Activations(np.stack(table["state"]), rows, provenance["layers"], provenance=provenance)
 
 
 def _baselines(episodes: Sequence[Episode]) -> pd.DataFrame:

@@ -1,16 +1,15 @@
 """What a replay would cost, from the config and the tokenizer alone."""
 
 import inspect
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from planlens.analyses.replay.prepare import Recipe
-from planlens.analyses.replay.replay import default_noise_rows, in_running_order, plan_work, replay
-from planlens.conditions import resolve_conditions
-from planlens.models.engine.jobs import Reading
-from planlens.models.load import load_model
+from planlens.analyses.replay.design import Design, Settings
+from planlens.analyses.replay.replay import replay
+from planlens.episodes.io import Source
+from planlens.models.load import ModelLike, load_model
 from planlens.models.remote.sizing import Sizes
 
 
@@ -54,26 +53,22 @@ class Cost:
         return "\n".join(f"{name:9} {text}" for name, text in lines.items())
 
 
-def dry_run(model: Any, episodes: Any, **options: Any) -> Cost:
+def dry_run(model: ModelLike, episodes: Source, **options: Any) -> Cost:
     """The tokens, requests, bytes and memory of `replay` with the same arguments, were it to start afresh.
 
     Give a model from `load_model(..., lazy=True)`, and nothing is loaded or queued.
     """
     bound = inspect.signature(replay).bind(model, episodes, **options)
     bound.apply_defaults()
-    given: dict[str, Any] = bound.arguments | {"conditions": resolve_conditions(bound.arguments["conditions"])}
-    model, site = load_model(model, lazy=True), given["site"]
-    recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe)})
-    noise_rows = default_noise_rows(given["noise_rows"], given["out"])
-    layers, work = plan_work(
-        model, episodes, recipe, site, given["layers"], given["limit"], given["shard"], noise_rows, given["progress"]
-    )
-    prepared, noise_trees = in_running_order(work.prepared)
-    trees = [p.tree for p in prepared]
-    memory, row = Sizes.of(model.config, model.expected_precision), len(layers) * model.d_model
+    model = load_model(model, lazy=True)
+    settings = Settings.of(bound.arguments)
+    design = Design(model, episodes, settings)
+    memory = Sizes.of(model.config, model.expected_precision)
+    row = len(model.layers(settings.site, settings.layers)) * model.d_model
+    measurements = filter(None, [design.noise(list(design.episodes)), design.measurement])
     computed = passes = upload = download = largest = 0
     requests = 1
-    for jobs in model.workload([*noise_trees.values(), *trees], Reading([(site, layer) for layer in layers])):
+    for jobs in (jobs for measurement in measurements for jobs in measurement._jobs()):
         requests += 1
         for job in jobs:
             upload += sum(value.nbytes for value in job.values() if isinstance(value, torch.Tensor))
@@ -82,22 +77,29 @@ def dry_run(model: Any, episodes: Any, **options: Any) -> Cost:
             for start, stop, cached, _ in job["passes"]:
                 keys = stop - start + int(job["positions"][start])
                 tokens = stop - start if cached else keys
-                computed, passes, largest = computed + tokens, passes + 1, max(largest, memory.for_pass(tokens, keys))
-    remote, prompts = model.backend == "ndif", sum(len(tree.last) for tree in trees)
+                computed += tokens
+                passes += 1
+                largest = max(largest, memory.for_pass(tokens, keys))
+    remote = model.backend == "ndif"
+    lengths = (
+        design.measurement.rows.query("prompt >= 0").drop_duplicates(["episode", "prompt"])["length"].tolist()
+        if design.measurement
+        else []
+    )
     return Cost(
         model=model.name,
         precision=model.expected_precision,
-        episodes=len(prepared),
-        left_out=len(work.skipped),
-        prompts=prompts,
-        longest_prompt=max((tree.depth for tree in trees), default=0),
-        prompt_tokens=sum(int((tree.positions[tree.last] + 1).sum()) for tree in trees),
+        episodes=len(design.episodes),
+        left_out=len(design.skipped),
+        prompts=len(lengths),
+        longest_prompt=max(lengths, default=0),
+        prompt_tokens=sum(lengths),
         computed_tokens=computed,
         passes=passes,
         requests=requests * remote,
         upload_bytes=upload * remote,
         download_bytes=download * remote,
-        result_bytes=prompts * row * 4,
+        result_bytes=len(lengths) * row * 4,
         weight_bytes=memory.weights,
         pass_bytes=largest,
         server_headroom_bytes=memory.server_headroom * remote,

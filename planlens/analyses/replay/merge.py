@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
-from planlens.analyses.replay.folder import Folder, differences
-from planlens.analyses.replay.run import Run, load_run
+from planlens.analyses.replay.run import REPLAY, REPLIES, Run, load_run
 from planlens.errors import PlanlensError
+from planlens.files import PathLike
+from planlens.storage.folder import Folder
+from planlens.storage.provenance import differences
 
 
-def merge_runs(
-    shards: Iterable[str | os.PathLike[str]], out: str | os.PathLike[str], *, overwrite: bool = False
-) -> Run:
+def merge_runs(shards: Iterable[PathLike], out: PathLike, *, overwrite: bool = False) -> Run:
     """Join the folders of every shard of one replay into the run that it would have been, saved in `out`."""
     paths = [shards] if isinstance(shards, str | os.PathLike) else list(shards)
-    if not paths or Folder(out).path.resolve() in {Folder(path).path.resolve() for path in paths}:
+    if not paths or Path(out).expanduser().resolve() in {Path(path).expanduser().resolve() for path in paths}:
         raise PlanlensError("give the folder of each shard, and a different folder to write to")
+    Folder(out, REPLAY, overwrite).check()
     runs = [load_run(path) for path in paths]
     first = runs[0]._manifest
     seen: dict[int, object] = {}
@@ -30,6 +32,10 @@ def merge_runs(
             raise PlanlensError(f"{path} and {paths[0]} are of different runs (other {', '.join(changed)}): rerun one")
         if len(run._parts) < len(manifest["episodes"]):
             raise PlanlensError(f"{path} is unfinished: run its replay again, then merge")
+        if run._may_be_outdated and any(REPLIES.items() <= other._manifest.items() for other in runs):
+            raise PlanlensError(
+                f"{path} is from an earlier release than another shard: run its replay again, then merge"
+            )
         if number in seen:
             raise PlanlensError(f"{path} and {seen[number]} are the same shard: give each once")
         seen[number] = path

@@ -1,32 +1,42 @@
 """The result of a replay."""
 
-import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from planlens.analyses.replay.folder import Folder
-from planlens.analyses.replay.part import Part
+from planlens.analyses.replay.decay import decay
 from planlens.conditions import ORIGINAL
 from planlens.errors import PlanlensError, warn
-from planlens.files import locked, write_csv
-from planlens.layers import Layer, describe_layers, pick_layers
-from planlens.pairing import by_layer, cosine_distance, decay
+from planlens.files import PathLike
+from planlens.layers import Layer, Layers, describe_layers, pick_layers
+from planlens.pairing import by_layer, cosine_distance
+from planlens.prompts.table import collect_notes
+from planlens.report.result import Result
 from planlens.storage.activations import Activations
+from planlens.storage.folder import Folder, Kind, figures
+from planlens.storage.parts import Part, Parts
 
+if TYPE_CHECKING:
+    from planlens.report.page import Report
+
+_TABLES = ("signal.csv", "episodes.csv", "decay.csv", "behaviour.csv")
+REPLAY = Kind("run", "Plan decay report", (*_TABLES, *figures("decay", "layers", "heatmap", "behaviour")))
+REPLIES = {"replies": "template"}  # in a manifest. The first release lacks it: see prompts/first_release.py
 _SIGNAL = ["episode", "step", "offset", "condition", "layer", "distance", "token_difference", "task_id"]
 _BEHAVIOUR = ["episode", "step", "offset", "condition", "action_tokens", "logprob", "delta_logprob", "kl", "task_id"]
 
 
-class Run:
+class Run(Result):
     """What `replay` measured. It needs no model, and a saved run reads its states only when asked."""
 
+    _kind = REPLAY
+
     def __init__(self, manifest: Mapping[str, Any], parts: Mapping[str, Part]) -> None:
-        self._manifest, self._parts = manifest, parts
+        self._manifest = manifest
+        self._parts = parts
         self.provenance: dict[str, Any] = manifest["provenance"]
         self.layers: list[Layer] = self.provenance["layers"]
 
@@ -39,7 +49,7 @@ class Run:
     @cached_property
     def conditions(self) -> list[str]:
         """The conditions that gave a distance."""
-        measured = {row["condition"] for part in self._parts.values() for row in part.rows}
+        measured = {row["condition"] for part in self._parts.values() for row in part.header["rows"]}
         return [name for name in self.provenance["conditions"] if name in measured]
 
     @cached_property
@@ -51,9 +61,9 @@ class Run:
         """
         tables = []
         for entry, part in self._each():
-            original = {row["step"]: row for row in part.rows if row["condition"] == ORIGINAL}
-            kept = [i for i, row in enumerate(part.rows) if row["condition"] != ORIGINAL]
-            pairs = [(original[part.rows[i]["step"]], part.rows[i]) for i in kept]
+            original = {row["step"]: row for row in part.header["rows"] if row["condition"] == ORIGINAL}
+            kept = [i for i, row in enumerate(part.header["rows"]) if row["condition"] != ORIGINAL]
+            pairs = [(original[part.header["rows"][i]["step"]], part.header["rows"][i]) for i in kept]
             tables.append(self._distances(entry, pairs, part.array("distances")[kept]))
         return _stacked(tables, _SIGNAL)
 
@@ -62,8 +72,8 @@ class Run:
         self._require(a, b)
         tables = []
         for entry, part in self._each():
-            first = {row["step"]: row for row in part.rows if row["condition"] == a}
-            pairs = [(first[r["step"]], r) for r in part.rows if r["condition"] == b and r["step"] in first]
+            first = {row["step"]: row for row in part.header["rows"] if row["condition"] == a}
+            pairs = [(first[r["step"]], r) for r in part.header["rows"] if r["condition"] == b and r["step"] in first]
             pairs = [(x, y) for x, y in pairs if x["prompt"] != y["prompt"] or x["offset"] < 1]
             if any(x["offset"] >= 1 for x, _ in pairs):
                 states = part.array("states")
@@ -73,14 +83,14 @@ class Run:
             raise PlanlensError(f"{a} and {b} differ in no token of any step that both have: compare others")
         return _stacked(tables, _SIGNAL).assign(condition=f"{a} vs {b}")
 
-    def activations(self, condition: str = ORIGINAL, layers: Any = None) -> Activations:
+    def activations(self, condition: str = ORIGINAL, layers: Layers = None) -> Activations:
         """The states under one condition: a row for each step, labelled with its episode's fields."""
         self._require(condition)
         picked = pick_layers(layers, self.layers)
         columns = [self.layers.index(layer) for layer in picked]
         values, labels = [], []
         for entry, part in self._each():
-            if rows := [row for row in part.rows if row["condition"] == condition]:
+            if rows := [row for row in part.header["rows"] if row["condition"] == condition]:
                 values.append(part.array("states")[np.ix_([row["prompt"] for row in rows], columns)])
                 own = ("step", "offset", "condition", "tokens", "text")
                 labels += [{"episode": entry["id"]} | {k: row[k] for k in own} | entry["fields"] for row in rows]
@@ -97,10 +107,10 @@ class Run:
             raise PlanlensError("this run did not score the actions: replay with behaviour=True or --behaviour")
         lines = []
         for entry, part in self._each():
-            original = {row["step"]: row["logprob"] for row in part.rows if row["condition"] == ORIGINAL}
+            original = {row["step"]: row["logprob"] for row in part.header["rows"] if row["condition"] == ORIGINAL}
             lines += [
                 row | _labels(entry) | {"delta_logprob": row["logprob"] - original[row["step"]]}
-                for row in part.rows
+                for row in part.header["rows"]
                 if row["condition"] != ORIGINAL and row["action_tokens"]
             ]
         return pd.DataFrame(lines, columns=_BEHAVIOUR)
@@ -110,10 +120,12 @@ class Run:
         """The distance between some states and themselves, computed again alone and chunked differently."""
         tables = [
             by_layer(
-                pd.DataFrame([{"episode": entry["id"], "step": part.noise_step}]), self.layers, part.array("noise")
+                pd.DataFrame([{"episode": entry["id"], "step": part.header["noise_step"]}]),
+                self.layers,
+                part.array("noise"),
             )
             for entry, part in self._each()
-            if part.noise_step is not None
+            if part.header["noise_step"] is not None
         ]
         return _stacked(tables, ["episode", "step", "layer", "distance"])
 
@@ -133,23 +145,52 @@ class Run:
         return pd.DataFrame([*self._manifest["skipped"], *unfinished], columns=["episode", "reason"])
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[str]:  # type: ignore[override]
         """What a reader of these numbers should know, such as a condition that could not be made."""
-        shards, notes = self._manifest["shard"][1], collect_notes(self._manifest["episodes"])
-        return [f"this is one of {shards} shards: merge them", *notes] if shards > 1 else notes
+        notes = collect_notes(self._manifest["episodes"])
+        if (shards := self._manifest["shard"][1]) > 1:
+            notes.insert(0, f"this is one of {shards} shards: merge them")
+        if self._may_be_outdated:
+            notes.append(
+                "an earlier release made this run, and did not take tool calls and reasoning from the chat template: "
+                "run the same replay again, which computes only the episodes that this changes"
+            )
+        return notes
 
-    def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The tables that `save` writes, by name."""
+        if self.signal.empty:  # a shard may be left with no episode
+            return {"signal": self.signal}
+        tables = {"signal": self.signal, "episodes": self.episodes, "decay": decay(self)}
+        return tables | ({"behaviour": self.behaviour} if self.provenance["behaviour"] else {})
+
+    def save(self, out: PathLike, *, overwrite: bool = False) -> None:
         """Write the states, the tables and the report to a folder that `load_run` opens."""
-        folder = Folder(out)
-        with locked(folder.path):
-            if not overwrite:
-                folder.check(self.provenance, {entry["key"] for entry in self._manifest["episodes"]})
-            files = {entry["key"]: folder.part_file(self._manifest, entry) for entry, _ in self._each()}
-            elsewhere = [key for key, part in self._parts.items() if part.source != files[key]]
-            folder.start(self._manifest, overwrite and len(elsewhere) == len(files))
-            for key in elsewhere:
-                self._parts[key].save(files[key], self.provenance)
-            write_outputs(self, folder)
+        with Folder(out, REPLAY, overwrite).check() as folder:
+            parts = Parts(folder, self._manifest)
+            parts.check()
+            in_place = [parts.file(key) for key, part in self._parts.items() if part.source == parts.file(key)]
+            folder.start(self._manifest, keep=in_place)
+            for key, part in self._parts.items():
+                if part.source not in in_place:
+                    parts.add(key, part)
+            self._write(folder)
+
+    @property
+    def _may_be_outdated(self) -> bool:
+        has_replies = self.provenance["behaviour"] or self.provenance["read"].startswith("reply")
+        as_text = any("given as text" in note for entry in self._manifest["episodes"] for note in entry["notes"])
+        return (
+            bool(has_replies or as_text or ".thinking" in self.provenance["template"])
+            and not REPLIES.items() <= self._manifest.items()
+        )
+
+    def _fill(self, report: "Report") -> None:
+        from planlens.analyses.replay.page import fill_decay_report
+
+        if len(self.signal):
+            fill_decay_report(report, self)
 
     def _each(self) -> Iterator[tuple[dict[str, Any], Part]]:
         return ((e, self._parts[e["key"]]) for e in self._manifest["episodes"] if e["key"] in self._parts)
@@ -169,51 +210,16 @@ class Run:
         return by_layer(pd.DataFrame(rows), self.layers, distances)
 
 
-def load_run(path: str | os.PathLike[str]) -> Run:
-    """Open a run's folder. No model is loaded."""
-    folder = Folder(path)
+def load_run(path: PathLike) -> Run:
+    """Open a run's folder, and check each of its files. No model is loaded."""
+    folder = Folder(path, REPLAY)
     manifest = folder.manifest()
     if manifest is None:
         raise PlanlensError(f"{path} holds no run.json: give the folder that a replay wrote to")
-    parts = folder.finished(manifest)
+    parts = Parts(folder, manifest).load()
     if missing := len(manifest["episodes"]) - len(parts):
         warn(f"{path} is unfinished, with {missing} episodes still to compute: run the same replay again")
     return Run(manifest, parts)
-
-
-def write_outputs(run: Run, folder: Folder) -> None:
-    from planlens.analyses.replay.page import write_decay_report
-
-    write_csv(folder.path / "signal.csv", run.signal)
-    if len(run.signal):  # a shard may be left with no episode
-        write_csv(folder.path / "episodes.csv", run.episodes)
-        write_csv(folder.path / "decay.csv", decay(run))
-        if run.provenance["behaviour"]:
-            write_csv(folder.path / "behaviour.csv", run.behaviour)
-        write_decay_report(run, folder.path)
-
-
-def collect_notes(entries: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each note once, with the episodes that it is about."""
-    about: dict[str, list[str]] = {}
-    for entry in entries:
-        for note in entry["notes"]:
-            about.setdefault(note, []).append(entry["id"])
-    notes = [f"{note} ({name_some(ids)})" for note, ids in about.items()]
-    donors = Counter(entry["fields"]["swap_donor"] for entry in entries if "swap_donor" in entry["fields"])
-    for donor, count in donors.most_common(1):
-        if count >= max(5, donors.total() / 3):
-            notes.append(
-                f"{count} of {donors.total()} episodes swap in the plan of {donor}, which is nearest in length to them "
-                "all: swap's intervals leave out how much depends on that one plan"
-            )
-    return notes
-
-
-def name_some(ids: list[str]) -> str:
-    return (
-        f"episode {ids[0]}" if len(ids) == 1 else f"{len(ids)} episodes: {', '.join(ids[:3])}{', …' * (len(ids) > 3)}"
-    )
 
 
 def _labels(entry: dict[str, Any]) -> dict[str, Any]:

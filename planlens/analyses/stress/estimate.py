@@ -9,28 +9,33 @@ import numpy as np
 import pandas as pd
 
 from planlens.agents.agent import Agent
-from planlens.agents.calls import Answer, Chat, Choose, Fault, Read, Server, Write, drive
+from planlens.agents.calls import Answer, Choose, Fault, Read, Server, Write, drive
+from planlens.agents.policies import Policies
 from planlens.agents.server import ModelServer
-from planlens.analyses.stress.experiment import Experiment
+from planlens.analyses.stress.experiment import AgentLike, Budgets, Experiment, Tasks
 from planlens.analyses.stress.sweep import Subject
 from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError
+from planlens.files import PathLike
+from planlens.probes.probe import Probe
+from planlens.prompts.template import Chat
 
 _REHEARSED = 4  # tasks or episodes, spread over the input
 
 
 def dry_run_stress(
-    agent: Any,
-    tasks: Any,
+    agent: AgentLike,
+    tasks: Tasks,
     *,
-    policies: Any = None,
-    budgets: Any = 4,
-    probe: Any = None,
-    pilot: Any = None,
+    policies: Policies = None,
+    budgets: Budgets = 4,
+    probe: Probe | PathLike | None = None,
+    pilot: Tasks | None = None,
     threshold: float | None = None,
     runs: int = 1,
     plan: PlanChoice = None,
     guard_after: int | None = None,
+    keep_reasoning: bool = False,
     batch_size: int = 16,
 ) -> pd.DataFrame:
     """Roughly what `stress` would cost, with a row for each arm.
@@ -40,7 +45,7 @@ def dry_run_stress(
     """
     if isinstance(agent, Agent):
         agent = replace(agent, companion=None)
-    experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, 0)
+    experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, 0, keep_reasoning)
     sweep, lines = experiment.sweep(policies, budgets, probe, threshold), []
     arms = [(arm, experiment.pilots) for arm in sweep.pilot_arms if experiment.pilots]
     arms += [(replace(arm, threshold=np.inf), experiment.subjects) for arm in sweep.arms]
@@ -67,9 +72,6 @@ class _Rehearsal(Server):
 
     def provenance(self) -> dict[str, Any]:
         return {}
-
-    def style(self, episode: Any) -> Any:
-        return self._real.style(episode)
 
     def count(self, chat: Chat) -> int:
         try:

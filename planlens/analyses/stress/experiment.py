@@ -1,82 +1,120 @@
 """`record` and `stress`: tasks or transcripts, played under a sweep of policies."""
 
-import functools
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from planlens.agents.agent import Agent, settings
-from planlens.agents.policies import none, resolve_policies
-from planlens.agents.server import server_of
-from planlens.analyses.stress.journal import EPISODES, SCORES, Journal, Record
+from planlens.agents.calls import Server
+from planlens.agents.policies import Policies, none, resolve_policies
+from planlens.agents.server import ModelServer, server_of
+from planlens.analyses.stress.journal import Journal
 from planlens.analyses.stress.live import agent_server, live_subjects
 from planlens.analyses.stress.offline import recorded_subjects
-from planlens.analyses.stress.results import Stress
+from planlens.analyses.stress.results import KINDS, Record, Stress
 from planlens.analyses.stress.sweep import Sweep
-from planlens.companion.watch import listening_of
 from planlens.environments.base import Environment, checked_tasks
 from planlens.episodes.episode import Episode
+from planlens.episodes.grammar import CLOSE_THINK
+from planlens.episodes.io import Source
 from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError, warn
+from planlens.files import PathLike, guarding_inputs
+from planlens.models.load import ModelLike
+from planlens.primitives.step_prompts import step_prompts
+from planlens.probes.probe import Probe
+from planlens.prompts.template import Style
+from planlens.storage.folder import Folder, Kind
 
-Out = str | os.PathLike[str] | None
+AgentLike = Agent | Server | ModelLike
+Tasks = Environment | Iterable[Environment] | Source
+Budgets = int | str | Sequence[int | str]
 
 
 class Experiment:
     """Live if `tasks` are environments, and offline if they are transcripts."""
 
     def __init__(
-        self, agent: Any, tasks: Any, pilot: Any, runs: int, plan: PlanChoice, guard_after: int | None, seed: int
+        self,
+        agent: Any,
+        tasks: Any,
+        pilot: Any = None,
+        runs: int = 1,
+        plan: PlanChoice = None,
+        guard_after: int | None = None,
+        seed: int = 0,
+        keep_reasoning: bool = False,
     ) -> None:
         if isinstance(tasks, Iterable) and not isinstance(tasks, str | Mapping | list):
             tasks = list(tasks)
         self.is_live = isinstance(tasks[0] if isinstance(tasks, list) and tasks else tasks, Environment) or tasks == []
-        self._provenance: Record = {"settings": {"test": "live" if self.is_live else "offline", "seed": seed}}
+        chosen = {"test": "live" if self.is_live else "offline", "seed": seed, "keep_reasoning": keep_reasoning or None}
+        self._provenance: Record = {"settings": chosen}
         if self.is_live:
             if plan is not None or guard_after is not None:
                 raise PlanlensError(
                     "plan and guard_after are for transcripts: for live tasks, set the Agent's guard_after"
                 )
             agent = agent if isinstance(agent, Agent) else Agent(agent)
-            self.server, companion = agent_server(agent), agent.companion
-            # Checked when the first episode starts, since it loads the model.
-            listen = functools.cache(lambda: companion and listening_of(companion, self.server))
-            self.subjects = live_subjects(agent, listen, tasks, runs, seed)
-            self.pilots = [] if pilot is None else live_subjects(agent, listen, pilot, 1, seed)
-            self._provenance["settings"] |= settings(agent)
+            self.server = agent_server(agent)
+            if keep_reasoning and not isinstance(self.server, ModelServer):
+                raise PlanlensError("only a loaded model's template can be made to keep reasoning: leave that out")
+            style = Style(keep_reasoning)
+            self.subjects = live_subjects(agent, self.server, tasks, runs, seed, style)
+            self.pilots = [] if pilot is None else live_subjects(agent, self.server, pilot, 1, seed, style)
+            chosen |= settings(agent)
             return
         if isinstance(agent, Agent) or runs != 1:
             raise PlanlensError(
                 "these tasks are no Environments, and on transcripts nothing is played: give a model, and one run"
             )
-        self.subjects, self._provenance["left_out"] = recorded_subjects(tasks, plan, guard_after, seed)
-        self.pilots = [] if pilot is None else recorded_subjects(pilot, plan, guard_after, seed)[0]
         self.server = server_of(agent)
-        if not self.server.has_states:
+        if not isinstance(self.server, ModelServer):
             raise PlanlensError("the offline test needs log-probabilities, which an endpoint lacks: load the model")
+        options: Record = {"plan": plan, "guard_after": guard_after, "keep_reasoning": keep_reasoning, "seed": seed}
+        prompts = step_prompts(self.server.model, tasks, through=None, **options)  # a policy may make a step fit
+        self.subjects = recorded_subjects(prompts)
+        self.pilots = (
+            [] if pilot is None else recorded_subjects(step_prompts(self.server.model, pilot, through=None, **options))
+        )
+        self._provenance["left_out"] = [f"episode {name!r}: {why}" for name, why in prompts.skipped.to_numpy()]
+        self._provenance["notes"] = prompts.notes
 
     def sweep(
-        self, policies: Any, budgets: Any, probe: Any = None, threshold: float | None = None, rate: float = 0.3
+        self, policies: Policies, budgets: Budgets, probe: Any = None, threshold: float | None = None, rate: float = 0.3
     ) -> Sweep:
         named = resolve_policies(policies, probe is not None)
         if not self.is_live:  # every change is measured from the whole context
             named = {"none": none} | named
         return Sweep(self.server, named, budgets, probe, self.pilots, threshold, rate)
 
-    def run(self, sweep: Sweep, out: Out, batch_size: int, overwrite: bool, progress: bool) -> Stress:
-        journal, name = Journal(out, self.server, batch_size, progress), EPISODES if self.is_live else SCORES
+    def folder(self, out: PathLike | None, overwrite: bool, page: Kind | None = None) -> Folder:
+        """`page` is the analysis whose tables and page go there, if it is not the stress test."""
+        kind = KINDS[self._provenance["settings"]["test"]]
+        kind = replace(kind, outputs=kind.outputs + page.outputs) if page else kind
+        return Folder(out, kind, overwrite).check()
+
+    def run(self, sweep: Sweep, folder: Folder, batch_size: int, progress: bool) -> Stress:
+        journal = Journal(folder, self.server, batch_size, progress)
+        name = folder.kind.journals[0]
         provenance = self.server.provenance() | self._provenance
-        sweep.run(journal, name, self.subjects, provenance, overwrite)
-        return Stress(journal.records(name), provenance)
+        sweep.run(journal, name, self.subjects, provenance)
+        result = Stress(journal.records(name), provenance)
+        thinking = [e for e in result.episodes if e.steps and any(CLOSE_THINK in m.content for m in e.messages)]
+        if thinking and isinstance(self.server, ModelServer) and not provenance["settings"]["keep_reasoning"]:
+            provenance["notes"] = step_prompts(self.server.model, thinking[:1], through=None).notes
+            folder.write_manifest({"complete": True, "provenance": provenance})
+        return result
 
 
+@guarding_inputs()
 def record(
-    agent: Any,
-    tasks: Any,
+    agent: AgentLike,
+    tasks: Environment | Iterable[Environment],
     *,
     runs: int = 1,
     seed: int = 0,
-    out: Out = None,
+    out: PathLike | None = None,
     batch_size: int = 16,
     overwrite: bool = False,
     progress: bool = True,
@@ -85,28 +123,30 @@ def record(
 
     With `out`, they go to `out/episodes.jsonl` as they end, and a stopped run resumes from there.
     """
-    experiment = Experiment(agent, checked_tasks(tasks), None, runs, None, None, seed)
-    result = experiment.run(experiment.sweep("none", 1), out, batch_size, overwrite, progress)
+    experiment = Experiment(agent, checked_tasks(tasks), runs=runs, seed=seed)
+    result = experiment.run(experiment.sweep("none", 1), experiment.folder(out, overwrite), batch_size, progress)
     for note in result.faults:
         warn(note)
     return result.episodes
 
 
+@guarding_inputs()
 def stress(
-    agent: Any,
-    tasks: Any,
+    agent: AgentLike,
+    tasks: Tasks,
     *,
-    policies: Any = None,
-    budgets: Any = 4,
-    probe: Any = None,
-    pilot: Any = None,
+    policies: Policies = None,
+    budgets: Budgets = 4,
+    probe: Probe | PathLike | None = None,
+    pilot: Tasks | None = None,
     threshold: float | None = None,
     rate: float = 0.3,
     runs: int = 1,
     plan: PlanChoice = None,
     guard_after: int | None = None,
+    keep_reasoning: bool = False,
     seed: int = 0,
-    out: Out = None,
+    out: PathLike | None = None,
     batch_size: int = 16,
     overwrite: bool = False,
     progress: bool = True,
@@ -127,14 +167,14 @@ def stress(
         rate: Also the timer's rate, where no gate runs beside it.
         runs: Episodes of each task under each policy.
         plan, guard_after: For transcripts, as in `replay`.
+        keep_reasoning: Keep earlier reasoning that the chat template would drop.
         out: A folder for the episodes, tables and report. A stopped run resumes from it.
         batch_size: Episodes under way at once.
     """
-    experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, seed)
+    experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, seed, keep_reasoning)
     sweep = experiment.sweep(policies, budgets, probe, threshold, rate)
-    result = experiment.run(sweep, out, batch_size, overwrite, progress)
-    for note in result.notes:
+    folder = experiment.folder(out, overwrite)
+    result = experiment.run(sweep, folder, batch_size, progress)
+    for note in result.notes[len(result.provenance.get("notes", ())) :]:  # the prompts have warned of their own
         warn(note)
-    if out is not None:
-        result.save(out)
-    return result
+    return result._write(folder)

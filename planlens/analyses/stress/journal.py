@@ -1,27 +1,21 @@
-"""A stress test on disk: `stress.json`, and JSON Lines files that gain a line as each episode ends."""
+"""A stress test's work: JSON Lines files that gain a line as each episode ends, so that a stopped run resumes."""
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from planlens.agents.calls import Player, Server, drive
-from planlens.agents.loop import ERRORS
-from planlens.analyses.replay.folder import differences
+from planlens.agents.outcomes import ERRORS
+from planlens.analyses.stress.results import PILOT, Record, read_records
 from planlens.episodes.readers.chat import FORMAT_VERSION as EPISODE_FORMAT
-from planlens.errors import PlanlensError
-from planlens.files import locked, to_json, without_nan, write_atomically, write_json
-from planlens.hashing import digest
+from planlens.errors import PlanlensError, warn
+from planlens.files import to_json, without_nan, write_atomically
 from planlens.progress import count_bar
-from planlens.storage.arrays import FORMAT_VERSION, check_format
+from planlens.storage.folder import Folder
+from planlens.storage.identity import DECLARED
 
-Record = dict[str, Any]
-MANIFEST, PILOT, EPISODES, SCORES = "stress.json", "pilot.jsonl", "episodes.jsonl", "scores.jsonl"
-_TABLES = ("outcomes.csv", "steps.csv", "policies.csv", "comparisons.csv", "report.html")
-_CURE = "choose another folder, or replace it with --overwrite or overwrite=True"
+RECORD_VERSION = 2  # in each record's `known`. The first release wrote none.
 
 
 @dataclass(frozen=True)
@@ -30,50 +24,46 @@ class Trial:
 
     id: str
     key: str
-    fields: Mapping[str, Any]
+    fields: Mapping[str, object]
     play: Callable[[], Player[Record]]
+    inside: str | None  # a digest of what the objects in its task and companion hold
+    unseen: str | None  # an object there that cannot be looked into
+    is_outdated: Callable[[Record], bool]  # whether a record of the first release must be played again
+    check: Callable[[Record], Player[bool]] | None  # whether the policy would still leave the record's prompts
 
 
 class Journal:
     """With no folder, it keeps the records in memory alone."""
 
-    def __init__(self, out: str | os.PathLike[str] | None, server: Server, batch_size: int, progress: bool) -> None:
+    def __init__(self, folder: Folder, server: Server, batch_size: int, progress: bool) -> None:
         if batch_size < 1:
             raise PlanlensError("batch_size must be at least 1")
-        self.path = None if out is None else Path(out).expanduser()
-        self._server, self._batch_size, self._progress = server, batch_size, progress
-        self._records: dict[str, dict[str, Record]] = {}
+        self._folder = folder
+        self._server = server
+        self._batch_size = batch_size
+        self._progress = progress
 
     @contextlib.contextmanager
-    def opened(self, provenance: Record, wanted: Mapping[str, Sequence[Trial]], overwrite: bool) -> Iterator[None]:
+    def opened(self, provenance: Record, wanted: Mapping[str, Sequence[Trial]]) -> Iterator[None]:
         """Refuse a folder with episodes that this run would not make. It may hold fewer of them."""
-        self._records, self._wanted = {name: {} for name in wanted}, wanted
-        if self.path is None:
+        self._wanted = wanted
+        self._records: dict[str, dict[str, Record]] = {name: {} for name in wanted}
+        with self._folder as folder:
+            if old := folder.resumed():
+                self._resume(old["provenance"], provenance)
+            unseen = next((trial.unseen for trials in wanted.values() for trial in trials if trial.unseen), None)
+            if unseen and folder.path:
+                warn(f"this run cannot resume if it is stopped: {_cannot_see(unseen)}")
+            folder.start({"complete": False, "provenance": provenance})
             yield
-            return
-        with locked(self.path):
-            if overwrite:
-                for name in (PILOT, EPISODES, SCORES):
-                    (self.path / name).unlink(missing_ok=True)
-            else:
-                self._resume(self.path, provenance)
-            for name in _TABLES:
-                (self.path / name).unlink(missing_ok=True)
-            self.write_manifest(provenance, complete=False)
-            yield
-            self.write_manifest(provenance, complete=True)
-
-    def write_manifest(self, provenance: Record, complete: bool) -> None:
-        assert self.path is not None
-        header = {"kind": "stress", "format_version": FORMAT_VERSION, "complete": complete}
-        write_json(self.path / MANIFEST, header | {"provenance": provenance})
+            folder.write_manifest({"complete": True, "provenance": provenance})
 
     def run(self, name: str, trials: Sequence[Trial]) -> list[Record]:
-        """The trials' records. One is played again if it ended in an error, or if its fields have changed."""
+        """The trials' records. One is played again if its fields have changed."""
         records = self._records[name]
         for trial in trials:
             meta = records.get(trial.id, {}).get("meta", {})
-            if meta.get("outcome") in ERRORS or any(meta.get(key) != value for key, value in trial.fields.items()):
+            if any(meta.get(key) != value for key, value in trial.fields.items()):
                 records.pop(trial.id, None)
         todo = [trial for trial in trials if trial.id not in records]
         self._rewrite(name)
@@ -81,8 +71,8 @@ class Journal:
             for record in drive(map(_labelled, todo), self._server, self._batch_size):
                 line = to_json(without_nan(record))
                 records[record["id"]] = json.loads(line)
-                if self.path is not None:
-                    with (self.path / name).open("a", encoding="utf-8") as file:
+                if self._folder.path:
+                    with (self._folder.path / name).open("a", encoding="utf-8") as file:
                         file.write(line + "\n")
                 bar.update()
         self._rewrite(name)
@@ -92,58 +82,57 @@ class Journal:
         return [self._records[name][trial.id] for trial in self._wanted[name] if trial.id in self._records[name]]
 
     def _rewrite(self, name: str) -> None:
-        if self.path is not None:
-            write_atomically(self.path / name, "".join(to_json(r) + "\n" for r in self.records(name)).encode())
+        if self._folder.path:
+            write_atomically(self._folder.path / name, "".join(to_json(r) + "\n" for r in self.records(name)).encode())
 
-    def _resume(self, path: Path, provenance: Record) -> None:
-        if not (path / MANIFEST).exists():
-            if taken := [name for name in (PILOT, EPISODES, SCORES, *_TABLES) if (path / name).exists()]:
-                raise PlanlensError(f"{path} holds a {taken[0]} that is not from this run: {_CURE}")
-            return
-        old = read_manifest(path)["provenance"]
-        ours, theirs = provenance["settings"], old["settings"]
-        changed = differences(old, provenance) + [
-            k for k in ours | theirs if digest(ours.get(k)) != digest(theirs.get(k))
-        ]
-        for name in (PILOT, EPISODES, SCORES):
-            keys = {trial.id: trial.key for trial in self._wanted.get(name, ())}
-            for record in read_records(path / name):
-                if changed:
-                    raise PlanlensError(f"{path} holds a different run (other {', '.join(changed)}): {_CURE}")
-                if record["meta"].get("outcome") in ERRORS:  # its task may have been mended since
+    def _resume(self, old: Record, provenance: Record) -> None:
+        folder = self._folder
+        assert folder.path is not None
+        if old["settings"]["test"] != provenance["settings"]["test"]:
+            raise folder.different_run("other test")
+        outdated = 0
+        checks = []
+        for name, wanted in self._wanted.items():
+            trials = {trial.id: trial for trial in wanted}
+            for record in read_records(folder.path / name):
+                folder.refuse_changes(old, provenance)
+                meta = record["meta"]
+                if meta.get("outcome") in ERRORS:  # it is played again, and its task may have been mended since
                     continue
-                if keys.get(record["id"]) != record["meta"]["key"]:
-                    raise PlanlensError(
-                        f"{path} holds a different run: its episode {record['id']!r} is missing from this one, "
-                        f"or its task, policy or probe has changed: {_CURE}"
+                trial = trials.get(record["id"])
+                if (
+                    not trial
+                    or trial.key != meta["key"]
+                    or meta.get("known", {}).get("inside", trial.inside) != trial.inside
+                ):
+                    raise folder.different_run(
+                        f"its episode {record['id']!r} is missing from this one, or its task, companion, policy or "
+                        "probe has changed"
                     )
+                if "known" not in meta and (trial.inside or trial.is_outdated(record)):
+                    outdated += 1
+                    continue
+                if trial.unseen:
+                    raise folder.different_run(f"or may: {_cannot_see(trial.unseen)}")
+                checks += [trial.check(record)] if trial.check else []
                 self._records[name][record["id"]] = record
+        if not all(drive(checks, self._server, self._batch_size)):
+            raise folder.different_run(
+                f"a policy no longer leaves the prompts that it left then. If it is random, give it a {DECLARED}"
+            )
+        if outdated:
+            warn(f"{outdated} episodes are computed again: an earlier release stored them, and a fix may change them")
+
+
+def _cannot_see(unseen: str) -> str:
+    return (
+        f"the environment or companion holds a {unseen}, which planlens cannot see into. Give your function or object "
+        f"an attribute {DECLARED}, with any plain value that changes when its behaviour does"
+    )
 
 
 def _labelled(trial: Trial) -> Player[Record]:
     record = yield from trial.play()
-    meta = record["meta"] | dict(trial.fields) | {"key": trial.key}
+    known = {"version": RECORD_VERSION, "inside": trial.inside}
+    meta = record["meta"] | dict(trial.fields) | {"key": trial.key, "known": known}
     return {"planlens_format": EPISODE_FORMAT} | record | {"id": trial.id, "meta": meta}
-
-
-def read_manifest(path: Path) -> Record:
-    try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
-    except OSError:
-        raise PlanlensError(f"{path} has no {MANIFEST}: give the folder that a stress test wrote") from None
-    except ValueError as error:
-        raise PlanlensError(f"{path / MANIFEST} is damaged ({error}): {_CURE}") from None
-    check_format(manifest, "stress", path / MANIFEST)
-    return manifest
-
-
-def read_records(file: Path) -> list[Record]:
-    """The whole lines. A kill may have cut the last one, whose episode is then played again."""
-    records = []
-    for number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else [], 1):
-        try:
-            records.append(json.loads(line))
-            records[-1]["id"], records[-1]["meta"]["key"]
-        except (LookupError, TypeError, ValueError):
-            raise PlanlensError(f"{file}, line {number} is damaged: remove that line, and run again") from None
-    return records

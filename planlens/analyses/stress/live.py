@@ -1,20 +1,24 @@
 """Live tasks as the subjects of a sweep."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from planlens.agents.agent import Agent
-from planlens.agents.calls import Answer, Chat, Listen, Player, Server
-from planlens.agents.context import Arm
+from planlens.agents.calls import Answer, Player, Server
+from planlens.agents.context import Arm, PolicyContext, leaves_the_same
 from planlens.agents.loop import Play
-from planlens.agents.server import server_of
-from planlens.analyses.stress.journal import Record
+from planlens.agents.server import ModelServer, server_of
+from planlens.analyses.stress.results import Record
 from planlens.analyses.stress.sweep import Subject
 from planlens.environments.base import Environment, checked_tasks
+from planlens.episodes.episode import Episode, Message
+from planlens.episodes.grammar import CLOSE_THINK, find_command, opens_thought
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import derive_seed, digest
-from planlens.storage.identity import describe_code
+from planlens.prompts.step import StepPrompt
+from planlens.prompts.template import Chat, Style
+from planlens.storage.identity import Identity
 
 
 def agent_server(agent: Agent) -> Server:
@@ -24,7 +28,7 @@ def agent_server(agent: Agent) -> Server:
     return server
 
 
-def live_subjects(agent: Agent, listen: Callable[[], Listen | None], tasks: Any, runs: int, seed: int) -> list[Subject]:
+def live_subjects(agent: Agent, server: Server, tasks: Any, runs: int, seed: int, style: Style) -> list[Subject]:
     if runs < 1:
         raise PlanlensError("runs must be at least 1")
     found = checked_tasks(tasks)
@@ -32,25 +36,45 @@ def live_subjects(agent: Agent, listen: Callable[[], Listen | None], tasks: Any,
         warn("at temperature 0 the runs of a task differ only if its environment is random: give a temperature")
     if agent.mode == "expert" and (lacking := [t for t in found if type(t).solution is Environment.solution]):
         raise PlanlensError(f"{lacking[0]!r} has no solution() for an expert to play: write one, or use a model")
-    return [
-        Subject(
-            f"{task.id}, run {run}" if run else task.id,
-            task.id,
-            digest(
-                task.id, task.instructions, dict(task.meta), task.plan, task.guard_after, task.mode, describe_code(task)
-            ),
-            {"environment": task.id, "run": run},
-            functools.partial(_play, agent, listen, task, derive_seed(seed, task.id, run)),
-        )
-        for task in found
-        for run in range(runs)
-    ]
+    companion = Identity(agent.companion)
+    # It is asked for when the first episode starts, since it loads the model.
+    listen = functools.cache(lambda: agent.companion._listening(server) if agent.companion else None)
+
+    def play(task: Environment, seed: int, server: Server, arm: Arm) -> Player[Record]:
+        return Play(agent, task, PolicyContext(server, arm, seed, Chat((), style=style)), listen()).run()
+
+    def check(seed: int, server: Server, arm: Arm, record: Record) -> Player[bool]:
+        context = PolicyContext(server, arm, seed, Chat((), style=style))
+        return leaves_the_same(context, Episode(record["id"], record["messages"]), record["meta"]["log"])
+
+    subjects = []
+    for task in found:
+        known = Identity(task)
+        described = [task.id, task.instructions, dict(task.meta), task.plan, task.guard_after, task.mode]
+        for run in range(runs):
+            subject = Subject(
+                id=f"{task.id}, run {run}" if run else task.id,
+                task=task.id,
+                key=digest(*described, known.description),
+                fields={"environment": task.id, "run": run},
+                play=functools.partial(play, task, derive_seed(seed, task.id, run)),
+                check=functools.partial(check, derive_seed(seed, task.id, run)),
+                is_outdated=functools.partial(_is_outdated, server, (agent.mode or task.mode) == "choice"),
+                inside=digest(known.inside, companion.inside) if known.inside or companion.inside else None,
+                unseen=known.unseen or companion.unseen,
+            )
+            subjects.append(subject)
+    return subjects
 
 
-def _play(
-    agent: Agent, listen: Callable[[], Listen | None], task: Environment, seed: int, server: Server, arm: Arm
-) -> Player[Record]:
-    return Play(agent, server, task, arm, seed, listen()).run()
+def _is_outdated(server: Server, chooses: bool, record: Record) -> bool:
+    """The first release chose commands without the template's opening of a reply, and read fewer action labels."""
+    if chooses and isinstance(server, ModelServer):
+        prompt = StepPrompt(server.model.template, Chat((Message("user", "Go on."),)))
+        return prompt._opening.strip() != (CLOSE_THINK if opens_thought(prompt.text) else "")
+    episode = Episode(record["id"], record["messages"])
+    unread = [episode.messages[episode.steps[line["step"]]] for line in record["meta"]["log"] if not line["readable"]]
+    return any(find_command(message.content, (), True) for message in unread)
 
 
 class _NoModel(Server):

@@ -1,6 +1,5 @@
 """The stress test's plots, tables and page."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,7 +7,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from planlens.files import write_csv
 from planlens.report.page import Report
 from planlens.report.plots import COLOURS, MARKERS, as_label, draw_band, new_axes, panels
 from planlens.storage.activations import column
@@ -33,33 +31,15 @@ def plot_stress(summary: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def write_stress_report(result: "Stress", out: Path) -> None:
-    names = list(dict.fromkeys(result.summary["policy"]))
-    baselines = [name for name in ("naive", "none") if name in names] or names[:1]
-    comparisons = pd.concat([result.compare(name) for name in baselines])
-    tables = {
-        "outcomes": result.outcomes,
-        "steps": result.steps,
-        "policies": result.summary,
-        "comparisons": comparisons,
-    }
-    for name, table in tables.items():
-        write_csv(out / f"{name}.csv", table)
-
-    report = Report("Context stress test" if result.is_live else "Context stress test, offline")
-    _add_blocks(report, result, comparisons)
-    report.save(out)
-
-
-def _add_blocks(report: Report, result: "Stress", comparisons: pd.DataFrame) -> None:
-    summary, provenance = result.summary, result.provenance
+def fill_stress_report(report: Report, result: "Stress") -> None:
+    summary = result.summary
+    provenance = result.provenance
     report.text(
         f"{provenance['model']} played {summary['tasks'].max()} tasks under each policy, with the same seeds."
         if result.is_live
         else f"{provenance['model']} scored the recorded actions of {summary['episodes'].max()} episodes after the "
         "context that each policy leaves. The history is the recorded one, so errors do not compound."
     )
-    report.note(*(f"{note}." for note in result.notes))
     if summary["tokens"].notna().any():
         caption = (
             "Bars are 95% intervals over tasks. Tokens count every prompt whole, the gate's and the summary's too."
@@ -67,7 +47,7 @@ def _add_blocks(report: Report, result: "Stress", comparisons: pd.DataFrame) -> 
         report.figure("stress", plot_stress(summary, panels(1, 7)[0]), caption)
     split = list(summary).index("reinjections") + 1
     report.table(summary.iloc[:, :split], "Means over tasks; tokens and re-injections are per episode.")
-    for against, rows in comparisons.groupby("against", sort=False):
+    for against, rows in result.tables["comparisons"].groupby("against", sort=False):
         report.heading(f"Each policy minus {against}")
         caption = "A two-sided sign-flip test on task means. p_holm is corrected for the rows of this table."
         report.table(rows.drop(columns="against"), caption)
@@ -84,11 +64,6 @@ def _add_blocks(report: Report, result: "Stress", comparisons: pd.DataFrame) -> 
         lines.columns = [", ".join(arm) for arm in lines.columns]
         caption = "Over the steps after the plan. Accuracy and AUROC are for telling an evicted plan from one in view."
         report.table(lines.reset_index(names="measure"), caption)
-    settings = provenance["settings"] | {key: provenance.get(key) for key in ("backend", "precision", "revision")}
-    settings |= {"left out": "; ".join(provenance["left_out"])} if provenance.get("left_out") else {}
-    report.table(
-        pd.DataFrame({"setting": list(settings), "value": list(map(str, settings.values()))}), "Settings", folded=True
-    )
 
 
 def _plot_steps(result: "Stress") -> Axes:

@@ -1,32 +1,46 @@
 """The tables of a stress test."""
 
 import functools
-import os
+import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 from planlens import stats
-from planlens.agents.context import UNLIMITED
-from planlens.agents.loop import ERRORS, OUTCOMES
-from planlens.analyses.stress.journal import EPISODES, SCORES, Record, read_manifest, read_records
+from planlens.agents.outcomes import ERRORS, OUTCOMES
 from planlens.episodes.episode import Episode
 from planlens.episodes.io import read_episodes
 from planlens.errors import PlanlensError
+from planlens.files import PathLike
+from planlens.report.result import Result
+from planlens.storage.folder import Folder, Kind, figures
 
+if TYPE_CHECKING:
+    from planlens.report.page import Report
+
+Record = dict[str, Any]
+PILOT = "pilot.jsonl"
+_OUTPUTS = ("outcomes.csv", "steps.csv", "policies.csv", "comparisons.csv", *figures("stress", "steps"))
+KINDS = {
+    "live": Kind("stress", "Context stress test", _OUTPUTS, ("episodes.jsonl", PILOT)),
+    "offline": Kind("stress", "Context stress test, offline", _OUTPUTS, ("scores.jsonl", PILOT)),
+}
+UNLIMITED = "unlimited"  # the budget of the policy `none`
 ARM = ["policy", "budget"]
 _FLAGS = ("has_plan", "plan_outside_budget", "plan_shown", "reinjected", "asked_to_edit", "edited")
 
 
-class Stress:
+class Stress(Result):
     """What `stress` gives. Its outcome, `value`, is `success`, or offline `delta_logprob`, the change from `none`."""
 
     def __init__(self, records: Sequence[Record], provenance: Record) -> None:
-        self._records, self.provenance = records, provenance
+        self._records = records
+        self.provenance = provenance
+        self._kind = KINDS[provenance["settings"]["test"]]
         self.is_live = provenance["settings"]["test"] == "live"
         self.value = "success" if self.is_live else "delta_logprob"
         # The unit of every test, and what is paired within it.
@@ -51,6 +65,7 @@ class Stress:
         usual += ["prompt_tokens", "new_tokens", "extra_tokens"]
         table = pd.DataFrame(lines, columns=list(dict.fromkeys([*usual, *(key for line in lines for key in line)])))
         table = table.astype({name: float for name in ("logprob", "prompt_tokens", "new_tokens") if name in table})
+        table = table.drop(columns="context", errors="ignore")
         table[list(_FLAGS)] = table[list(_FLAGS)].eq(True)
         if not self.is_live:  # only the steps that every arm could score are compared
             by_step = [table["episode"], table["step"]]
@@ -63,7 +78,9 @@ class Stress:
     def outcomes(self) -> pd.DataFrame:
         """A row for each episode. `success` is NaN after an error of the environment or the model."""
         keys = [self._task, self._repeat, *ARM]
-        table = pd.DataFrame([{k: v for k, v in r["meta"].items() if k not in ("log", "key")} for r in self._records])
+        table = pd.DataFrame(
+            [{k: v for k, v in r["meta"].items() if k not in ("log", "key", "known")} for r in self._records]
+        )
         steps = self.steps if self.is_live else self.steps.dropna(subset="delta_logprob")
         used = steps[["prompt_tokens", "new_tokens", "extra_tokens"]].astype(float).sum(axis=1, skipna=False)
         groups = steps.assign(tokens=used).groupby(keys)
@@ -109,7 +126,7 @@ class Stress:
         `p` is from a two-sided sign-flip test on task means, and `p_holm` is corrected for all the rows.
         `p_mcnemar` is given where each task has one run.
         """
-        arms, unlimited, lines = self.provenance["arms"], str(UNLIMITED), []
+        arms, unlimited, lines = self.provenance["arms"], UNLIMITED, []
         if against not in (names := list(dict.fromkeys(policy for policy, _ in arms))):
             raise PlanlensError(f"the policy {against!r} was not run: choose among {', '.join(names)}")
         for _, base in [arm for arm in arms if arm[0] == against]:
@@ -173,17 +190,16 @@ class Stress:
         return list(ever.index[ever["asked_to_edit"] & ~ever["edited"]])
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[str]:  # type: ignore[override]
         """What to know before trusting the tables."""
-        notes = self.faults + [
-            f"the edits of {name!r} never touched a token: check where they act" for name in self._idle_edits
-        ]
+        notes = [*self.provenance.get("notes", ()), *self.faults]
+        notes += [f"the edits of {name!r} never touched a token: check where they act" for name in self._idle_edits]
         notes += [
             f"the gate of {line.policy} fired on {line.firing_rate:.0%} of steps at {line.budget}, so it hardly chooses"
             for line in self.gate.itertuples()
             if not 0.05 <= line.firing_rate <= 0.95
         ]
-        for budget, rows in self.steps[self.steps["budget"] != str(UNLIMITED)].groupby("budget", sort=False):
+        for budget, rows in self.steps[self.steps["budget"] != UNLIMITED].groupby("budget", sort=False):
             if not rows["plan_outside_budget"].any():
                 why = "stayed within the budget" if rows["has_plan"].any() else "was never written"
                 notes.append(f"at {budget} the plan {why}, so the policies that act on it had nothing to do")
@@ -191,11 +207,18 @@ class Stress:
             notes.append("no episode succeeded, so success cannot tell the policies apart: try the offline test")
         return notes
 
-    def save(self, out: str | os.PathLike[str]) -> None:
-        """Write the tables and `report.html` to a folder."""
-        from planlens.analyses.stress.page import write_stress_report
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The tables that `save` writes, by name."""
+        names = list(dict.fromkeys(self.summary["policy"]))
+        baselines = [name for name in ("naive", "none") if name in names] or names[:1]
+        comparisons = pd.concat([self.compare(name) for name in baselines])
+        return {"outcomes": self.outcomes, "steps": self.steps, "policies": self.summary, "comparisons": comparisons}
 
-        write_stress_report(self, Path(out).expanduser())
+    def _fill(self, report: "Report") -> None:
+        from planlens.analyses.stress.page import fill_stress_report
+
+        fill_stress_report(report, self)
 
     def paired(self, policy: str, against: str) -> dict[str, Any]:
         """One uncorrected row of `compare`, with each policy at its first budget."""
@@ -227,11 +250,25 @@ def _arm(table: pd.DataFrame, policy: str, budget: str) -> pd.DataFrame:
     return table[(table["policy"] == policy) & (table["budget"] == budget)]
 
 
-def load_stress(path: str | os.PathLike[str]) -> Stress:
+def load_stress(path: PathLike) -> Stress:
     """Open the folder that `stress`, `steer` or `record` wrote. It needs no model."""
-    folder = Path(path).expanduser()
-    manifest = read_manifest(folder)
+    manifest = Folder(path, KINDS["live"]).manifest()
+    if manifest is None or "complete" not in manifest:
+        raise PlanlensError(f"{path} has no stress.json with episodes: give the folder that a stress test wrote")
     if not manifest["complete"]:
-        raise PlanlensError(f"the run in {folder} was stopped before its end: run the same command again to finish it")
+        raise PlanlensError(f"the run in {path} was stopped before its end: run the same command again to finish it")
     provenance = manifest["provenance"]
-    return Stress(read_records(folder / (EPISODES if provenance["settings"]["test"] == "live" else SCORES)), provenance)
+    journal = KINDS[provenance["settings"]["test"]].journals[0]
+    return Stress(read_records(Path(path, journal).expanduser()), provenance)
+
+
+def read_records(file: Path) -> list[Record]:
+    """The whole lines. A kill may have cut the last one, whose episode is then played again."""
+    records = []
+    for number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else [], 1):
+        try:
+            records.append(json.loads(line))
+            records[-1]["id"], records[-1]["meta"]["key"]
+        except (LookupError, TypeError, ValueError):
+            raise PlanlensError(f"{file}, line {number} is damaged: remove that line, and run again") from None
+    return records

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from planlens.agents import policies as built_in
-from planlens.agents.calls import Chat, Player, Server
+from planlens.agents.calls import Player, Server
 from planlens.agents.context import UNLIMITED, Arm, Budget, Policy
 from planlens.agents.server import ModelServer
-from planlens.analyses.stress.journal import PILOT, Journal, Record, Trial
+from planlens.analyses.stress.journal import Journal, Trial
+from planlens.analyses.stress.results import PILOT, Record
 from planlens.episodes.episode import Message
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
 from planlens.probes.probe import as_probe, same_model
-from planlens.storage.identity import describe_code
+from planlens.prompts.template import Chat
+from planlens.storage.identity import Identity
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Subject:
     key: str
     fields: dict[str, Any]
     play: Callable[[Server, Arm], Player[Record]]
+    check: Callable[[Server, Arm, Record], Player[bool]]  # this and the rest are as in `Trial`
+    is_outdated: Callable[[Record], bool]
+    inside: str | None = None
+    unseen: str | None = None
 
 
 class Sweep:
@@ -41,7 +47,9 @@ class Sweep:
         threshold: float | None = None,
         rate: float = 0.3,
     ) -> None:
-        self.server, self.pilot, self.rate = server, pilot, rate
+        self.server = server
+        self.pilot = pilot
+        self.rate = rate
         self.probe = None if probe is None else as_probe(probe)
         given = budgets.split(",") if isinstance(budgets, str) else np.atleast_1d(np.array(budgets, object)).tolist()
         self.budgets = list(dict.fromkeys(map(Budget.of, given)))
@@ -55,19 +63,17 @@ class Sweep:
         if any(budget.unit == "tokens" for budget in self.budgets):
             server.count(Chat((Message("user", "A server that cannot count says so now."),)))
         self._check_probe()
+        # Taken now, before a policy that keeps state has changed it.
+        self._known = {name: Identity(policy) for name, policy in policies.items()}
         self.arms = [
-            Arm(name, policy, budget, self.probe, threshold, rate)
+            Arm(name, policy, budget, self.probe, threshold, rate, self._known[name].is_users)
             for name, policy in policies.items()
             for budget in ([UNLIMITED] if policy is built_in.none else self.budgets)
         ]
-        # Taken now, before a policy that keeps state has changed it.
-        self._sources = {arm.name: digest(describe_code(arm.policy)) for arm in self.arms}
         # The pilot only reads the gate, under a threshold that it never passes.
         self.pilot_arms = [Arm("pilot", built_in.probe_gated, budget, self.probe, -np.inf) for budget in self.budgets]
 
-    def run(
-        self, journal: Journal, name: str, subjects: Sequence[Subject], provenance: Record, overwrite: bool
-    ) -> None:
+    def run(self, journal: Journal, name: str, subjects: Sequence[Subject], provenance: Record) -> None:
         """Fill the journal's file `name`, and add the gate and the arms to `provenance`."""
         if shared := {subject.task for subject in self.pilot} & {subject.task for subject in subjects}:
             raise PlanlensError(f"the task {min(shared)!r} is in both the pilot and the test: keep them apart")
@@ -75,7 +81,7 @@ class Sweep:
             warn(f"the gate's probe was fitted on another model ({self.probe.provenance['model']})")
         provenance["arms"] = [[arm.name, str(arm.budget)] for arm in self.arms]
         wanted = {PILOT: self._trials(self.pilot, self.pilot_arms), name: self._trials(subjects, self.arms)}
-        with journal.opened(provenance, wanted, overwrite):
+        with journal.opened(provenance, wanted):
             arms = self._calibrated(journal.run(PILOT, wanted[PILOT])) if self.pilot else self.arms
             timers = [arm for arm in arms if arm.policy is built_in.timer]
             records = journal.run(name, self._trials(subjects, [arm for arm in arms if arm not in timers]))
@@ -97,26 +103,34 @@ class Sweep:
             warn("the gate reads a prompt's last token, and its probe was fitted on another reading")
 
     def _trials(self, subjects: Sequence[Subject], arms: Sequence[Arm]) -> list[Trial]:
-        probe = describe_code(self.probe)
-        keys, described = [], []
-        for arm in arms:
-            gated = arm.policy is built_in.probe_gated or arm.name not in built_in.BUILT_IN
-            keys.append(digest(self._sources.get(arm.name), probe if gated else None))
-            tuning = {"threshold": arm.threshold} if gated and arm.probe and arm.name != "pilot" else {}
-            timed = arm.policy is built_in.timer or arm.name not in (*built_in.BUILT_IN, "pilot")
-            described.append(
-                {"policy": arm.name, "budget": str(arm.budget)} | tuning | ({"rate": arm.rate} if timed else {})
-            )
-        return [
-            Trial(
-                subject.id if arm.name == "none" else f"{subject.id}, {arm.name}, {arm.budget}",
-                digest(subject.key, key),
-                subject.fields | fields,
-                functools.partial(subject.play, self.server, arm),
-            )
-            for subject in subjects  # a task's arms are neighbours, and share a batch's keys and values
-            for arm, key, fields in zip(arms, keys, described, strict=True)
-        ]
+        """A task's arms are neighbours, and so share a batch's keys and values."""
+        probe = Identity(self.probe).description
+        return [self._trial(subject, arm, probe) for subject in subjects for arm in arms]
+
+    def _trial(self, subject: Subject, arm: Arm, probe: object) -> Trial:
+        known = self._known.get(arm.name)
+        is_custom = arm.name not in built_in.BUILT_IN
+        gated = arm.policy is built_in.probe_gated or is_custom
+        fields = subject.fields | {"policy": arm.name, "budget": str(arm.budget)}
+        if gated and arm.probe and arm.name != "pilot":
+            fields["threshold"] = arm.threshold
+        if arm.policy is built_in.timer or (is_custom and arm.name != "pilot"):
+            fields["rate"] = arm.rate
+
+        def check(record: Record) -> Player[bool]:
+            tuned = {name: record["meta"][name] for name in ("threshold", "rate") if name in record["meta"]}
+            return subject.check(self.server, replace(arm, **tuned), record)
+
+        return Trial(
+            id=subject.id if arm.name == "none" else f"{subject.id}, {arm.name}, {arm.budget}",
+            key=digest(subject.key, digest(known and digest(known.description), probe if gated else None)),
+            fields=fields,
+            play=functools.partial(subject.play, self.server, arm),
+            inside=subject.inside,
+            unseen=subject.unseen,
+            is_outdated=lambda record: bool(known and known.inside) or subject.is_outdated(record),
+            check=check if arm.is_checked else None,
+        )
 
     def _calibrated(self, records: Sequence[Record]) -> list[Arm]:
         thresholds: dict[Budget, float] = {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -55,11 +54,6 @@ class Readout:
     logprobs: list[np.ndarray]
     divergences: list[np.ndarray]
     extras: dict[str, np.ndarray] = field(default_factory=dict)
-
-    @cached_property
-    def total_logprobs(self) -> np.ndarray:
-        """Each prompt's sum, or NaN where it scores no token."""
-        return np.array([values.sum() if len(values) else np.nan for values in self.logprobs])
 
 
 def batches(trees: Iterable[Tree], tokens: int) -> Iterator[list[Tree]]:

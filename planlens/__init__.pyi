@@ -1,0 +1,66 @@
+# The public interface. __init__.py reads this list, and so do editors and type checkers.
+from .agents.agent import Agent as Agent
+from .agents.context import PolicyContext as PolicyContext
+from .agents.endpoint import Endpoint as Endpoint
+from .agents.lifetimes import LifetimePolicy as LifetimePolicy
+from .analyses.audit.measure import audit as audit
+from .analyses.carry_over import carry_over as carry_over
+from .analyses.companions.comparison import compare_companions as compare_companions
+from .analyses.companions.scan import scan as scan
+from .analyses.companions.training import train_companion as train_companion
+from .analyses.head_patching import patch_heads as patch_heads
+from .analyses.heads import attribute_heads as attribute_heads
+from .analyses.replay.decay import decay as decay, decay_factor as decay_factor, layer_sweep as layer_sweep
+from .analyses.replay.estimate import dry_run as dry_run
+from .analyses.replay.merge import merge_runs as merge_runs
+from .analyses.replay.replay import replay as replay
+from .analyses.replay.run import Run as Run, load_run as load_run
+from .analyses.steering import steer as steer
+from .analyses.stress.estimate import dry_run_stress as dry_run_stress
+from .analyses.stress.experiment import record as record, stress as stress
+from .analyses.stress.page import plot_stress as plot_stress
+from .analyses.stress.results import load_stress as load_stress
+from .companion.llm import LLMMonitor as LLMMonitor
+from .companion.monitors import Cascade as Cascade, RepetitionMonitor as RepetitionMonitor, StepLimit as StepLimit
+from .companion.probe import ProbeMonitor as ProbeMonitor
+from .companion.verdict import MonitorContext as MonitorContext, Verdict as Verdict
+from .companion.watch import Companion as Companion
+from .edits.kinds import Ablate as Ablate, Add as Add, Hide as Hide, Patch as Patch, Project as Project
+from .environments.alfworld import alfworld_tasks as alfworld_tasks
+from .environments.base import Environment as Environment, Observation as Observation
+from .environments.errand import errand_tasks as errand_tasks
+from .environments.hotpotqa import hotpotqa_tasks as hotpotqa_tasks
+from .environments.suite import companion_tasks as companion_tasks
+from .episodes.episode import Episode as Episode, Message as Message, Span as Span
+from .episodes.examples import example_episodes as example_episodes
+from .episodes.io import (
+    iter_episodes as iter_episodes,
+    read_episodes as read_episodes,
+    write_episodes as write_episodes,
+)
+from .episodes.plans import mark_plan as mark_plan, move_plan_to_guard as move_plan_to_guard
+from .errors import PlanlensError as PlanlensError, PlanlensWarning as PlanlensWarning
+from .models.load import load_model as load_model
+from .pairing import paired_diff as paired_diff
+from .primitives.attention import attention as attention
+from .primitives.capture import capture as capture
+from .primitives.generate import generate as generate
+from .primitives.kl import kl_divergence as kl_divergence
+from .primitives.logprobs import logprobs as logprobs
+from .primitives.measurement import Measurement as Measurement
+from .primitives.step_prompts import step_prompts as step_prompts
+from .primitives.writes import writes as writes
+from .probes.evaluate import evaluate_probe as evaluate_probe
+from .probes.fit import fit_probe as fit_probe
+from .probes.plots import plot_probe_sweep as plot_probe_sweep, plot_reliability as plot_reliability
+from .probes.probe import Probe as Probe, load_probe as load_probe
+from .probes.transfer import map_probe as map_probe, transfer_probe as transfer_probe
+from .report.causal_plots import (
+    plot_carry_over as plot_carry_over,
+    plot_heads as plot_heads,
+    plot_steering as plot_steering,
+)
+from .report.page import Report as Report
+from .report.plots import plot_decay as plot_decay, plot_heatmap as plot_heatmap, plot_layers as plot_layers
+from .storage.activations import Activations as Activations, load_activations as load_activations
+from .version import __version__ as __version__

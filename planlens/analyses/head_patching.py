@@ -1,0 +1,97 @@
+"""Whether patching some heads brings a signal back, beside random heads."""
+
+import numpy as np
+import pandas as pd
+from einops import rearrange
+
+from planlens.analyses.resuming import resumable
+from planlens.analyses.steps import changed_steps, keys_of, labels_of
+from planlens.conditions import ORIGINAL, Conditions
+from planlens.edits import directions
+from planlens.edits.kinds import Heads, Patch
+from planlens.episodes.io import Source
+from planlens.episodes.plans import PlanChoice
+from planlens.errors import PlanlensError
+from planlens.files import PathLike, guarding_inputs
+from planlens.hashing import digest
+from planlens.models.load import ModelLike, load_model
+from planlens.primitives.capture import capture
+from planlens.primitives.step_prompts import step_prompts
+from planlens.report.page import Report
+from planlens.report.result import ResultTable
+from planlens.stats import ratio_of_sums
+from planlens.storage.folder import Folder, Kind
+
+
+class HeadPatching(ResultTable):
+    _kind = Kind("head-patching", "Head patching", ("patching.csv",))
+
+    def _fill(self, report: Report) -> None:
+        report.table(self, "The share of the difference that each set of heads brings back, with its 95% interval.")
+
+
+@guarding_inputs()
+def patch_heads(
+    model: ModelLike,
+    episodes: Source,
+    heads: Heads,
+    *,
+    layer: int | None = None,
+    direction: directions.Direction | None = None,
+    condition: Conditions = "strip",
+    draws: int = 39,
+    max_offset: int | None = None,
+    plan: PlanChoice = None,
+    guard_after: int | None = None,
+    limit: int | None = None,
+    keep_reasoning: bool = False,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> HeadPatching:
+    """Give the `condition` run the unchanged run's output of these heads, at the last token.
+
+    The first row is for `heads`, and the others for `draws` sets of as many heads from the same layers. `recovered`
+    is the share of the difference at `layer`, along `direction` or itself, that comes back. `p` is the chance that a
+    random set does as well: use other episodes than those that chose the heads.
+    """
+    folder = Folder(out, HeadPatching._kind, overwrite).check()
+    model = load_model(model, lazy=True)
+    layer, onto = directions.aim(model, direction, layer)
+    given = directions.heads_by_layer(model, heads)
+    if max(given) > layer:
+        raise PlanlensError(f"a head of layer {max(given)} cannot change layer {layer}: read a later layer")
+    rng = np.random.default_rng(seed)
+    masks = [given, *({x: rng.permutation(mask) for x, mask in given.items()} for _ in range(draws))]
+    sets = [[(x, int(head)) for x, mask in some.items() for head in np.flatnonzero(mask)] for some in masks]
+    prompts = step_prompts(
+        model, episodes, conditions=condition, plan=plan, guard_after=guard_after, need_plan=True,
+        keep_reasoning=keep_reasoning, through="prompt", limit=limit, seed=seed, progress=progress,
+    )  # fmt: skip
+    steps = changed_steps(prompts, max_offset)
+    other = prompts.provenance["conditions"][0]
+
+    def patch(names: list[str]) -> pd.DataFrame:
+        """`moved` is how far the unchanged run, and then each patched one, lies from the condition's."""
+        chosen = [step for name in names for step in steps[name]]
+        outputs = capture(model, [step[ORIGINAL] for step in chosen], layers=list(given), site="heads", progress=False)
+        patches = [Patch(outputs, heads=some) for some in sets]
+        runs = []
+        for step in chosen:
+            runs += [step[other], step[ORIGINAL], *map(step[other].with_edits, patches)]
+        states = capture(model, runs, layers=[layer], progress=False).at(layer).astype(float)
+        states = rearrange(states, "(step run) width -> step run width", step=len(chosen))
+        gaps = states[:, 1:] - states[:, :1]
+        along = gaps[:, :1] / np.linalg.norm(gaps[:, :1], axis=-1, keepdims=True).clip(1e-30) if onto is None else onto
+        return pd.DataFrame(map(labels_of, chosen)).assign(moved=list((gaps * along).sum(-1)))
+
+    settings = {"layer": layer, "sets": sets, "direction": None if onto is None else digest(onto.tobytes())}
+    provenance = model.provenance() | prompts.provenance | {"settings": settings}
+    measured = resumable(folder, provenance, keys_of(steps), patch, progress)
+    whole, *patched = np.stack(measured["moved"]).T
+    shares = [ratio_of_sums(part, whole, measured["task_id"].to_numpy(), seed) for part in patched]
+    table = pd.DataFrame({"set": ["given"] + ["random"] * draws, "heads": sets})
+    table[["recovered", "low", "high"]] = shares
+    table.loc[0, "p"] = (table["recovered"] >= table["recovered"][0] - 1e-9).mean()
+    return HeadPatching(table, prompts.notes, provenance)._write(folder)

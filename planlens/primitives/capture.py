@@ -1,0 +1,63 @@
+"""`capture`: hidden states."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from planlens.edits.kinds import Edits
+from planlens.episodes.episode import Episode
+from planlens.episodes.io import Source
+from planlens.errors import PlanlensError, warn
+from planlens.layers import Layers
+from planlens.models.load import ModelLike, load_model
+from planlens.primitives.inputs import Prompts, is_chat, items_of, prompts_of
+from planlens.primitives.measurement import Measurement
+from planlens.primitives.step_prompts import step_prompts
+from planlens.prompts.where import Place, Where
+from planlens.storage.activations import Activations
+
+
+def capture(
+    model: ModelLike,
+    inputs: Prompts | Source,
+    *,
+    layers: Layers = None,
+    site: str = "resid",
+    read: Place = "last",
+    edits: Edits = None,
+    keep_reasoning: bool = False,
+    progress: bool = True,
+) -> Activations:
+    """Hidden states: a row for each row of `step_prompts`, for each step of each episode, or for each string.
+
+    Args:
+        inputs: What `step_prompts` gives; or episodes, lists of chat messages, strings, or token ids.
+            A string is read as it is, with no chat template.
+        layers: Numbers, `"embed"`, `"final_norm"`, `"paper"`; by default every block.
+        site: `"resid"`, `"attn_out"`, `"mlp_out"`, `"heads"` (each head's output before the projection),
+            or locally a TransformerLens hook name, in which `{layer}` stands for each of `layers`.
+        read: The tokens whose states are averaged, such as `"last"`, `"reply"`, `"reply:N"` (its last N tokens),
+            `"span:TAG"` or `"action[0]"`. `"tokens"` gives a row for each token of the prompt, and `"tokens:span:TAG"`
+            for each of a span. A row of `step_prompts` with no such token is NaN, and an episode's step is left out.
+        edits: One of `Add`, `Project`, `Ablate`, `Patch` and `Hide`, or a list. States are read after them.
+        keep_reasoning: Keep earlier reasoning that the chat template would drop.
+    """
+    model = load_model(model, lazy=True)
+    where = Where.parse(read)
+    items = items_of(inputs)
+    are_episodes = all(isinstance(item, Episode | Mapping) or is_chat(item) for item in items)
+    if are_episodes:
+        steps = step_prompts(model, items, keep_reasoning=keep_reasoning, through=read, progress=progress)
+        items = [prompt for prompt in steps if len(prompt.positions(where))] or list(steps)
+    prompts = prompts_of(model, items, keep_reasoning=keep_reasoning)
+    if where.region in ("reply", "action") and not any(prompt.messages for prompt in prompts):
+        raise PlanlensError(f"read={read!r} needs episodes: a string or a list of ids has no reply")
+    states = Measurement(model, prompts, layers=layers, site=site, read=read, edits=edits).run(progress).states
+    states.provenance["keep_reasoning"] = any(p._chat and p._chat.style.keep_reasoning for p in prompts)
+    if are_episodes:
+        states.rows = states.rows.drop(columns=["condition", "changed"])
+        if where.region == "reply" and not where.each:
+            states.rows["tokens"] += [len(prompt.reply_ids) for prompt in prompts]
+    if empty := int(np.isnan(states.values.reshape(len(states), -1)[:, 0]).sum()):
+        warn(f"{empty} of {len(states)} rows have nothing to read for {where.text!r}, and their states are NaN")
+    return states

@@ -1,0 +1,72 @@
+"""The one way to say which tokens are meant, for `read=`, `score=` and an edit's `at=`."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from planlens.errors import PlanlensError
+
+Place = str | int | slice | Sequence[int] | np.ndarray | Callable[..., Any]
+
+_NAMES = ("last", "reply", "action", "prompt", "observation", "new", "onward", "all")
+_TEXT = re.compile(
+    rf"(?P<each>tokens:)?(?:(?P<name>{'|'.join(_NAMES)})|reply:(?P<tail>[1-9]\d*)|span:(?P<tag>.+?))"
+    r"(?:\[(?:(?P<index>-?\d+)|(?P<start>-?\d+)?:(?P<stop>-?\d+)?)\])?"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Where:
+    """A `region` of a prompt and its reply, and the `part` of that region's tokens which is meant.
+
+    The region is one of the names, or `span`, `positions` or `function`, and then `value` says which.
+    With `each`, a reading has a row for each token in place of their mean.
+    """
+
+    text: str
+    region: str
+    value: Any = None
+    part: slice = field(default_factory=lambda: slice(None))
+    each: bool = False
+
+    @classmethod
+    def parse(cls, place: "Place | Where", verb: str = "read") -> "Where":
+        if isinstance(place, Where):
+            return place
+        if callable(place):
+            return cls(getattr(place, "__name__", "a function"), "function", place)
+        if isinstance(place, slice) and place.step is None:
+            return cls(str(place), "positions", place)
+        if isinstance(place, str):
+            if match := _TEXT.fullmatch("tokens:prompt" if place == "tokens" else place):
+                region = match["name"] or ("reply" if match["tail"] else "span")
+                return cls(place, region, match["tag"], _part(match), bool(match["each"]))
+        elif (numbers := np.atleast_1d(np.asarray(place))).ndim == 1 and numbers.dtype.kind in "iu":
+            return cls(str(numbers.tolist()), "positions", numbers)
+        raise PlanlensError(
+            f"cannot {verb} {place!r}: use {', '.join(_NAMES)}, reply:N, span:TAG or positions. "
+            "An index picks some of their tokens, as in span:plan[-1]"
+        )
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether it goes on through every token that follows the prompt, generated ones too."""
+        if self.region == "positions":
+            return isinstance(self.value, slice) and self.value.stop is None
+        return self.region in ("reply", "new", "onward", "all") and self.part == slice(None)
+
+    @property
+    def needs_reply(self) -> bool:
+        """Whether the recorded reply must be known to say which tokens are meant."""
+        return self.is_open_ended or self.region in ("reply", "action", "new", "onward", "all")
+
+
+def _part(match: re.Match[str]) -> slice:
+    if match["tail"]:
+        return slice(-int(match["tail"]), None)
+    if match["index"]:
+        return slice(int(match["index"]), int(match["index"]) + 1 or None)
+    return slice(*(end and int(end) for end in match.group("start", "stop")))

@@ -1,0 +1,237 @@
+"""The one output folder: what it may replace, and how every analysis resumes from it."""
+
+import argparse
+import json
+import os
+import shutil
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+import released_runs
+from helpers import Counting, Scripted, counted_passes, looping_episodes, short_episode
+from test_cli import cli  # noqa: F401
+
+import planlens as pl
+
+EPISODES = [short_episode("a"), short_episode("b", "Heat the egg."), short_episode("c", "Cool the pan, then stop.")]
+ANALYSES = {
+    "replay": lambda model, **o: pl.replay(model, EPISODES, conditions="strip", layers=[1], **o),
+    "stress": lambda model, **o: pl.stress(model, EPISODES, policies="naive", batch_size=1, **o),
+    "audit": lambda model, **o: pl.audit(model, EPISODES, check=1, progress=False, **o),
+    "heads": lambda model, **o: pl.attribute_heads(model, EPISODES, **o),
+    "patching": lambda model, **o: pl.patch_heads(model, EPISODES, [(0, 1)], draws=2, **o),
+    "carry_over": lambda model, **o: pl.carry_over(model, EPISODES, **o),
+    "training": lambda model, **o: pl.train_companion(model, looping_episodes(8), folds=3, layers=[1], **o),
+    "scan": lambda model, **o: pl.scan(
+        pl.LLMMonitor(mode="choice"), looping_episodes(3), model=model, batch_size=1, **o
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    monkeypatch.setattr(pl.Report, "figure", lambda *args: None)
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_every_analysis_has_one_shape_and_resumes(model, tmp_path, name):
+    analyse = ANALYSES[name]
+    with counted_passes() as whole:
+        fresh = analyse(model, out=tmp_path / "fresh")
+    assert isinstance(fresh.notes, list)
+    assert fresh.provenance["model"] == model.name
+    fresh.save(tmp_path / "copy")
+    for folder in ("fresh", "copy"):
+        assert {f"{table}.csv" for table in fresh.tables} | {"report.html"} <= set(os.listdir(tmp_path / folder))
+
+    with counted_passes(stop_after=len(whole) - 1), pytest.raises(KeyboardInterrupt):
+        analyse(model, out=tmp_path / "stopped")
+    with counted_passes() as rest:
+        resumed = analyse(model, out=tmp_path / "stopped")
+    assert 0 < sum(rest) < sum(whole)
+    for table in fresh.tables:
+        pd.testing.assert_frame_equal(resumed.tables[table], fresh.tables[table], rtol=1e-2, atol=1e-3)
+    with counted_passes() as again:
+        analyse(model, out=tmp_path / "stopped")
+    assert again == []
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_no_analysis_replaces_a_users_file_or_starts_work_that_it_cannot_save(model, tmp_path, name):
+    (tmp_path / "report.html").write_text("mine")
+    for out, message in [(tmp_path, "already holds a report.html"), (tmp_path / "report.html", "is a file")]:
+        with counted_passes() as passes, pytest.raises(pl.PlanlensError, match=message):
+            ANALYSES[name](model, out=out)
+        assert passes == []
+    assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_the_other_results_have_that_shape_too(model, tmp_path):
+    states = pl.Activations(np.random.default_rng(0).normal(size=(30, 4)))
+    results = [
+        pl.steer(model, EPISODES, np.ones(model.d_model), layers=[0], strengths=[1], out=tmp_path / "0"),
+        pl.compare_companions(model, pl.errand_tasks(2), {"a": pl.Companion(pl.StepLimit(1))}, out=tmp_path / "1"),
+        pl.evaluate_probe(states, np.arange(30), shuffles=0, out=tmp_path / "2"),
+    ]
+    for number, result in enumerate(results):
+        assert isinstance(result.notes, list) and isinstance(result.provenance, dict)
+        assert {f"{table}.csv" for table in result.tables} | {"report.html"} <= set(os.listdir(tmp_path / str(number)))
+    assert type(results[0].query("strength > 0")) is pd.DataFrame
+
+
+def test_another_audit_or_an_edited_table_is_refused(model, tmp_path):
+    ANALYSES["audit"](model, out=tmp_path)
+    with pytest.raises(pl.PlanlensError, match=r"different run \(other check\)"):
+        pl.audit(model, EPISODES, check=2, out=tmp_path, progress=False)
+    (tmp_path / "parts.csv").write_text("corrected")
+    with pytest.raises(pl.PlanlensError, match="has changed since"):
+        ANALYSES["audit"](model, out=tmp_path)
+    assert pl.audit(model, EPISODES, check=0, out=tmp_path, overwrite=True).provenance["check"] == 0
+
+
+def test_overwriting_removes_only_what_planlens_wrote(model, tmp_path):
+    ANALYSES["replay"](model, out=tmp_path)
+    mine = [tmp_path / name for name in ("jobs/slurm.json", "states/mine.safetensors", "figures/mine.png", "a.csv")]
+    for file in mine:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("mine")
+    pl.replay(model, EPISODES[:1], conditions="strip", layers=[0], out=tmp_path, overwrite=True)
+    assert [file.read_text() for file in mine] == ["mine"] * 4
+    assert len(list((tmp_path / "states").iterdir())) == 2
+
+
+def test_no_command_destroys_its_input(cli, model, folder, tmp_path):  # noqa: F811
+    pl.record(model, pl.errand_tasks(2), out=tmp_path)
+    log = tmp_path / "episodes.jsonl"
+    before = log.read_bytes()
+    for command in (["stress", log, "--model", folder, "--out", tmp_path], ["convert", tmp_path, "--out", log]):
+        status, _, said = cli(*command, "--overwrite")
+        assert (status, "is an input" in said) == (2, True)
+    with pytest.raises(pl.PlanlensError, match="is an input"):
+        pl.stress(model, pl.read_episodes(log)[:1], out=tmp_path, overwrite=True)
+    assert log.read_bytes() == before
+    assert len(pl.load_stress(tmp_path).episodes) == 2
+
+
+def test_commands_leave_a_users_labels_page_and_policy(cli, folder, tmp_path):  # noqa: F811
+    log = tmp_path / "log.jsonl"
+    pl.write_episodes(looping_episodes(6), log)
+    for name, command, status in [
+        ("labels.csv", ["companion", "train"], 2),
+        ("report.html", ["companion", "scan"], 2),
+        ("policy.json", ["audit", "--limit", 1, "--budget", 999], 2),
+        ("policy.json", ["audit", "--limit", 1], 0),
+    ]:
+        out = tmp_path / name.partition(".")[0]
+        out.mkdir(exist_ok=True)
+        (out / name).write_text("mine")
+        assert cli(*command, log, "--model", folder, "--out", out)[0] == status
+        assert (out / name).read_text() == "mine"
+    assert cli("companion", "scan", log, "--out", tmp_path / "report", "--overwrite")[0] == 0
+    assert cli("companion", "scan", log, "--limit", 2, "--out", tmp_path / "report")[0] == 0  # its own, this time
+    released = shutil.copytree(released_runs.RESUMABLE / "scan", tmp_path / "released")
+    assert cli("companion", "scan", log, "--out", released)[0] == 0
+
+
+@pytest.mark.parametrize("address", ["http://127.0.0.1:abc/v1", "http://127.0.0.1:99999/v1", "http://[::1/v1"])
+def test_a_bad_address_is_a_users_mistake(address):
+    with pytest.raises(pl.PlanlensError, match="address"):
+        pl.Endpoint(address, "m")
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    states = pl.Activations(np.random.default_rng(0).normal(size=(30, 4)))
+    states.save("~/states.safetensors")
+    pl.fit_probe(states, np.arange(30)).save("~/probe.safetensors")
+    pl.Report("Mine").save("~/page")
+    assert os.listdir(tmp_path) == ["home"]
+    assert len(pl.load_probe("~/probe.safetensors").predict(pl.load_activations("~/states.safetensors"))) == 30
+
+
+def zero_the_data(file):
+    data = file.read_bytes()
+    header = 8 + int.from_bytes(data[:8], "little")
+    file.write_bytes(data[:header] + bytes(len(data) - header))
+
+
+def test_zeroed_states_do_not_open_and_are_computed_again(model, tmp_path):
+    run = ANALYSES["replay"](model, out=tmp_path)
+    signal = run.signal
+    run.activations().save(tmp_path / "a.safetensors")
+    for file, load in [(tmp_path / "a.safetensors", pl.load_activations), (next(tmp_path.glob("states/*")), None)]:
+        zero_the_data(file)
+        with pytest.raises(pl.PlanlensError, match="checksum"):
+            load(file) if load else pl.load_run(tmp_path)
+    with pytest.warns(pl.PlanlensWarning, match="computed again"):
+        pd.testing.assert_frame_equal(ANALYSES["replay"](model, out=tmp_path).signal, signal, rtol=1e-3)
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_a_policy_is_checked_against_the_work_that_it_did(model, tmp_path, monkeypatch, live):
+    args = argparse.Namespace(keep=1, out="a")
+
+    def window(history, context):
+        return history[-args.keep * int(os.environ["FACTOR"]) :]
+
+    def run():
+        subjects = (Scripted(lambda chat: "Action: up"), Counting("a")) if live else (model, EPISODES)
+        return pl.stress(*subjects, policies=window, out=tmp_path).steps
+
+    monkeypatch.setenv("FACTOR", "1")
+    first = run()
+    args.out = "a change that the policy does not read"
+    pd.testing.assert_frame_equal(run(), first)
+    for args.keep, factor in [(50, "1"), (1, "50")]:
+        monkeypatch.setenv("FACTOR", factor)
+        with pytest.raises(pl.PlanlensError, match="no longer leaves the prompts"):
+            run()
+    pd.testing.assert_frame_equal(pl.load_stress(tmp_path).steps, first)
+
+
+def test_a_monitor_is_looked_into_or_must_declare_itself(tmp_path):
+    def run(held, out, identity=None):
+        def monitor(turns, context):
+            return pl.Verdict("ON_TRACK", reason=str(held is None))
+
+        if identity:
+            monitor.planlens_identity = identity
+        server = Scripted(lambda chat: "Action: up")
+        pl.record(pl.Agent(server, companion=pl.Companion(monitor)), Counting("a"), out=tmp_path / out)
+        return len(server.seen)
+
+    assert run(argparse.Namespace(limit=1), "seen") > 0
+    assert run(argparse.Namespace(limit=1), "seen") == 0
+    with pytest.raises(pl.PlanlensError, match="different run"):
+        run(argparse.Namespace(limit=2), "seen")
+    with pytest.warns(pl.PlanlensWarning, match="cannot resume"):
+        run(threading.Lock(), "unseen")
+    with pytest.raises(pl.PlanlensError, match=r"holds a lock.*planlens_identity"):
+        run(threading.Lock(), "unseen")
+    assert run(threading.Lock(), "declared", "v1") > 0
+    assert run(threading.Lock(), "declared", "v1") == 0
+    with pytest.raises(pl.PlanlensError, match="different run"):
+        run(threading.Lock(), "declared", "v2")
+
+
+def test_only_the_released_numbers_that_a_fix_changes_are_computed_again(tmp_path):
+    model = released_runs.model()
+    folder = shutil.copytree(released_runs.RESUMABLE / "behaviour", tmp_path / "run")
+    old = pl.load_run(folder)
+    assert any("earlier release" in note for note in old.notes)
+    before = old.behaviour.groupby("episode")["logprob"].sum()
+    with pytest.warns(pl.PlanlensWarning, match="1 episodes are computed again"):
+        run = released_runs.behaviour(model, folder)
+    after = run.behaviour.groupby("episode")["logprob"].sum()
+    assert (before == after).to_dict() == {"calls": False, "household-0": True, "household-1": True}
+    assert len(list((folder / "states").iterdir())) == 3
+    assert not any("earlier release" in note for note in run.notes)
+
+    folder = shutil.copytree(released_runs.RESUMABLE / "offline", tmp_path / "stress")
+    with pytest.warns(pl.PlanlensWarning, match="3 episodes are computed again"):
+        released_runs.offline(model, folder)
+    records = [json.loads(line)["meta"] for line in (folder / "scores.jsonl").read_text().splitlines()]
+    assert {meta["episode"] for meta in records if "known" in meta} == {"calls"}
