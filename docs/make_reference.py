@@ -13,12 +13,15 @@ from planlens.analyses.carry_over import CarryOver
 from planlens.analyses.companions.comparison import CompanionComparison
 from planlens.analyses.companions.training import CompanionTraining
 from planlens.analyses.heads import HeadAttribution
+from planlens.analyses.patching.sweep import PatchSweep
 from planlens.analyses.replay.estimate import Cost
 from planlens.analyses.stress.results import Stress
 from planlens.cli import app
 from planlens.companion.probe import Attachment
 from planlens.companion.watch import Check, Watch
 from planlens.pairing import PairedDiff
+from planlens.primitives.attention import Patterns
+from planlens.primitives.logit_lens import LogitLens
 from planlens.primitives.measurement import Measured
 from planlens.primitives.writes import Writes
 from planlens.probes.results import Evaluation, Transfer
@@ -33,6 +36,7 @@ TOPICS = {
     "Probes": ("probes",),
     "Agents and the stress test": ("environments", "agents", "analyses.stress"),
     "Heads, steering and carry-over": ("analyses.head", "analyses.steering", "analyses.carry", "report.causal"),
+    "Patching sweeps": ("analyses.patching", "report.circuit"),
     "The companion": ("companion", "analyses.companions"),
     "The audit": ("analyses.audit",),
     "Reports and errors": ("report.page", "report.plots", "errors"),
@@ -40,7 +44,7 @@ TOPICS = {
 
 
 INTERNAL = {"answer", "end_step", "results", "pieces", "calls", "cut", "with_inline_reasoning", "Endpoint.count"}
-RESULTS = [StepPrompts, StepPrompt, Measured, Writes, Result, PairedDiff]
+RESULTS = [StepPrompts, StepPrompt, Measured, Writes, Patterns, LogitLens, PatchSweep, Result, PairedDiff]
 RESULTS += [Cost, Evaluation, Transfer, Stress, HeadAttribution, CarryOver, Watch, Check, Attachment]
 RESULTS += [CompanionTraining, CompanionComparison, Audit]
 

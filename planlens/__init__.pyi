@@ -10,6 +10,7 @@ from .analyses.companions.scan import scan as scan
 from .analyses.companions.training import train_companion as train_companion
 from .analyses.head_patching import patch_heads as patch_heads
 from .analyses.heads import attribute_heads as attribute_heads
+from .analyses.patching.sweep import patch_sweep as patch_sweep
 from .analyses.replay.decay import decay as decay, decay_factor as decay_factor, layer_sweep as layer_sweep
 from .analyses.replay.estimate import dry_run as dry_run
 from .analyses.replay.merge import merge_runs as merge_runs
@@ -25,7 +26,7 @@ from .companion.monitors import Cascade as Cascade, RepetitionMonitor as Repetit
 from .companion.probe import ProbeMonitor as ProbeMonitor
 from .companion.verdict import MonitorContext as MonitorContext, Verdict as Verdict
 from .companion.watch import Companion as Companion
-from .edits.kinds import Ablate as Ablate, Add as Add, Hide as Hide, Patch as Patch, Project as Project
+from .edits.kinds import Ablate as Ablate, Add as Add, Hide as Hide, Hook as Hook, Patch as Patch, Project as Project
 from .environments.alfworld import alfworld_tasks as alfworld_tasks
 from .environments.base import Environment as Environment, Observation as Observation
 from .environments.errand import errand_tasks as errand_tasks
@@ -42,12 +43,15 @@ from .episodes.plans import mark_plan as mark_plan, move_plan_to_guard as move_p
 from .errors import PlanlensError as PlanlensError, PlanlensWarning as PlanlensWarning
 from .models.load import load_model as load_model
 from .pairing import paired_diff as paired_diff
-from .primitives.attention import attention as attention
+from .primitives.attention import attention as attention, attention_patterns as attention_patterns
 from .primitives.capture import capture as capture
 from .primitives.generate import generate as generate
+from .primitives.gradients import gradients as gradients
 from .primitives.kl import kl_divergence as kl_divergence
+from .primitives.logit_lens import logit_lens as logit_lens
 from .primitives.logprobs import logprobs as logprobs
 from .primitives.measurement import Measurement as Measurement
+from .primitives.metric import LogitDiff as LogitDiff, metric as metric
 from .primitives.step_prompts import step_prompts as step_prompts
 from .primitives.writes import writes as writes
 from .probes.evaluate import evaluate_probe as evaluate_probe
@@ -60,6 +64,7 @@ from .report.causal_plots import (
     plot_heads as plot_heads,
     plot_steering as plot_steering,
 )
+from .report.circuit_plots import plot_logit_lens as plot_logit_lens, plot_sweep as plot_sweep
 from .report.page import Report as Report
 from .report.plots import plot_decay as plot_decay, plot_heatmap as plot_heatmap, plot_layers as plot_layers
 from .storage.activations import Activations as Activations, load_activations as load_activations

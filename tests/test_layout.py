@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT
 
 import planlens as pl
@@ -98,3 +99,13 @@ def test_the_example_study_runs_in_public_names_on_a_real_model(tmp_path, monkey
     exec(study, names)
     assert (tmp_path / "task-study/report.html").exists()
     assert (names["by_step"][["distance", "kl", "attention"]] > 0).all(axis=None)
+
+
+def test_the_circuits_page_runs_on_a_real_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/circuits.md").read_text(), re.DOTALL):
+        exec(block, names)
+    assert names["clamped"]["logprob"].item() != pytest.approx(names["plain"]["logprob"].item(), abs=1e-3)
+    assert names["feature_after"] == pytest.approx(names["LEVEL"], rel=1e-3)
+    assert (tmp_path / "sweep/report.html").exists()

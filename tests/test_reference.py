@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from helpers import (
     SHAPES,
     assert_distances,
@@ -203,3 +204,31 @@ def test_many_episodes_that_share_an_opening(model, hf, tokenizer):
         messages = episode.to_dict()["messages"]
         expected = plain_distances(hf, messages, stripped(messages), lambda m: chat_ids(tokenizer, m))
         assert_distances(grid(signal, episode.id, "strip"), expected)
+
+
+def test_the_head_sweep_on_gpt2_equals_a_transformer_lens_loop_and_finds_the_published_heads():
+    from transformer_lens.model_bridge import TransformerBridge
+
+    name = "openai-community/gpt2"
+    clean, corrupt = (f"When Mary and John went to the store, {who} gave a drink to" for who in ("John", "Mary"))
+    model = pl.load_model(name, device="cpu")
+    sweep = pl.patch_sweep(model, clean, corrupt, pl.LogitDiff(" Mary", " John"), direction="denoise")
+    bridge = TransformerBridge.boot_transformers(name, device="cpu")
+    a, b = (torch.tensor([model.tokenizer(text)["input_ids"]]) for text in (clean, corrupt))
+    mary, john = (model.tokenizer(text)["input_ids"][0] for text in (" Mary", " John"))
+    with torch.no_grad():
+        _, cache = bridge.run_with_cache(a)
+        for layer in range(12):
+
+            def patch(z, hook):  # row h of the batch has head h patched
+                z[range(12), :, range(12)] = cache[hook.name][0].transpose(0, 1)
+                return z
+
+            hooks = [(f"blocks.{layer}.attn.hook_z", patch)]
+            logits = bridge.run_with_hooks(b.expand(12, -1), fwd_hooks=hooks, logits_to_keep=1)[:, -1]
+            np.testing.assert_allclose(
+                sweep.grid(value="value").loc[layer], logits[:, mary] - logits[:, john], atol=1e-3
+            )
+    effects = sweep.cells.set_index(["layer", "head"])["effect"]
+    assert set(effects.nsmallest(2).index) == {(10, 7), (11, 10)}
+    assert (9, 9) in effects.nlargest(5).index

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from planlens.edits import directions
-from planlens.edits.kinds import Ablate, Add, Edit, Edits, Hide, Patch, Project
+from planlens.edits.hooks import hook_changes
+from planlens.edits.kinds import Ablate, Add, Edit, Edits, Hide, Hook, Patch, Project
 from planlens.errors import PlanlensError
 from planlens.layers import pick_layers
 from planlens.models.base import Model
@@ -33,7 +34,7 @@ def listed_edits(edits: Edits) -> list[Edit]:
     listed = [] if edits is None else list(edits) if isinstance(edits, Iterable) else [edits]
     for edit in listed:
         if not isinstance(edit, Edit):
-            raise PlanlensError(f"an edit is an Add, a Project, an Ablate, a Patch or a Hide, not {edit!r:.60}")
+            raise PlanlensError(f"an edit is an Add, a Project, an Ablate, a Patch, a Hide or a Hook, not {edit!r:.60}")
     return listed
 
 
@@ -76,6 +77,8 @@ class Editor:
         return [Mark(change, positions, rows, where.is_open_ended) for change in changes]
 
     def _changes(self, edit: Edit) -> list[Change]:
+        if isinstance(edit, Hook):
+            return hook_changes(self._model, edit)
         if isinstance(edit, Add):
             return self._additions(edit)
         if isinstance(edit, Project):

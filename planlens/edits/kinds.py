@@ -5,7 +5,7 @@ A direction is a vector, a `Probe` (its unit direction), or a `PairedDiff` or `A
 Heads are pairs of (layer, head).
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -81,5 +81,23 @@ class Hide:
     at: Place = "all"
 
 
-Edit = Add | Project | Ablate | Patch | Hide
+@dataclass(frozen=True, eq=False)
+class Hook:
+    """Call `fn(value, hook)` at a `site` of `layers`, as TransformerLens does. It changes `value`, or returns another.
+
+    `value` is `[1, token, …]`, and holds the tokens `at` that are being computed: some of one prompt's, or of several.
+    So `fn` must treat each token alone, and `hook.positions` gives each token's position in its prompt. With
+    `whole_sequence`, each prompt runs whole and alone, which is slower, and `value` is just as in TransformerLens.
+    `site` is as in `capture`.
+    """
+
+    fn: Callable[[Any, Any], Any]
+    site: str = "resid"
+    layers: Layers = None
+    at: Place = "all"
+    _: KW_ONLY
+    whole_sequence: bool = False
+
+
+Edit = Add | Project | Ablate | Patch | Hide | Hook
 Edits = Edit | Iterable[Edit] | None

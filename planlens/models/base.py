@@ -21,7 +21,7 @@ from planlens.models.anatomy import Anatomy, best_sharing
 from planlens.models.engine.decoding import Decoded, Decoding, Written, like_lengths, make_batch
 from planlens.models.engine.jobs import SITES, Reading, Readout
 from planlens.models.engine.memory import Memory
-from planlens.models.engine.types import Batch, Job, Result, Tap
+from planlens.models.engine.types import Batch, Job, LensRequest, Result, Tap
 from planlens.prompts.template import Template
 from planlens.prompts.tree import Prompt, Tree
 from planlens.version import __version__
@@ -177,7 +177,8 @@ class Model(ABC):
         if decoding.temperature > 0:
             self._require_scores()
         eos = sorted({*self._eos, self.tokenizer.eos_token_id} - {None})
-        groups = like_lengths(prompts, decoding.max_new_tokens, self._generation_tokens())
+        alone = any(prompt.needs_own_pass for prompt in prompts)
+        groups = like_lengths(prompts, decoding.max_new_tokens, 1 if alone else self._generation_tokens())
         grouped = [[prompts[i] for i in group] for group in groups]
         batches = [make_batch([prompts[i] for i in g], [seeds[i] for i in g], decoding, eos) for g in groups]
         outputs = self._generate(grouped, batches, decoding, memory)
@@ -189,6 +190,18 @@ class Model(ABC):
         return [written[index] for index in range(len(prompts))]
 
     @abstractmethod
+    def lens(self, request: LensRequest) -> dict[str, Tensor]:
+        """See `finishing.lens`."""
+
+    def gradients(self, prompt: Prompt, taps: list[Tap], positions: np.ndarray) -> np.ndarray:
+        """The gradient of the prompt's metric by the states at these positions, as `[position, tap, width]`."""
+        raise PlanlensError(f"gradients need a local model, and {self.name} is remote: use exact patching")
+
+    def has_token_rows(self, tap: Tap) -> bool:
+        """Whether the value at a tap has one row for each token, and so makes sense in a tree."""
+        return True
+
+    @abstractmethod
     def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
         """The jobs that `run` would make, grouped as it would send them. Needs no weights."""
 
@@ -196,10 +209,13 @@ class Model(ABC):
         for tree in trees:
             if any(tree.scored):
                 self._require_scores()
-            if (reading.spans or any(change.tap is None for change, *_ in tree.changes)) and not self.takes_masks():
+            if (reading.spans or any(change.tap is None for change, *_ in tree.changes)) and not (
+                self.takes_masks() and tree.sharing == "tree"
+            ):
                 raise PlanlensError(
                     f"hiding text and reading attention need our attention mask, which {self.name} does not take: "
-                    "use an architecture that gets the whole tree (see docs/models.md), with no hooks of your own on it"
+                    "use an architecture that gets the whole tree (see docs/models.md), with no hooks on the model "
+                    "and none that needs whole sequences"
                 )
             yield tree
 

@@ -1,14 +1,15 @@
 """`attention`: each head's attention to spans of the context."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from planlens.edits.directions import block_layers
 from planlens.edits.kinds import Edits
 from planlens.errors import PlanlensError
-from planlens.layers import Layers
+from planlens.layers import Layer, Layers, pick_layers
 from planlens.models.engine.jobs import Reading
 from planlens.models.load import ModelLike, load_model
 from planlens.primitives import work
@@ -56,6 +57,56 @@ def attention(
         parts.append((np.array(group.rows)[is_read].tolist(), shares[..., 1:]))  # label 0 is all the other tokens
     provenance = model.provenance() | {"read": where.text}
     return Activations(work.gathered(parts, len(listed)), rows_of(listed), picked, "attention", provenance)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Patterns:
+    """What `attention_patterns` gives: `values[row, layer, head, position]`, and `tokens[row]` at each position."""
+
+    values: np.ndarray
+    rows: pd.DataFrame
+    layers: list[Layer]
+    tokens: list[list[str]]
+
+    def __repr__(self) -> str:
+        return f"Patterns({self.values.shape})"
+
+    def table(self, row: int = 0, layer: int | None = None) -> pd.DataFrame:
+        """One row's attention at one layer, by default the first: a line for each token, and a column for each head."""
+        values = self.values[row, self.layers.index(pick_layers(layer, self.layers)[0])]
+        index = pd.MultiIndex.from_tuples(enumerate(self.tokens[row]), names=["position", "token"])
+        return pd.DataFrame(values.T[: len(index)], index).rename_axis(columns="head")
+
+
+def attention_patterns(
+    model: ModelLike,
+    prompts: Prompts,
+    *,
+    layers: Layers = None,
+    read: Place = "last",
+    edits: Edits = None,
+    progress: bool = True,
+) -> Patterns:
+    """Each head's attention from the tokens `read` to every token before them, with the tokens' text.
+
+    `read="tokens"` gives a row for each token, and so the whole pattern.
+    """
+    model = load_model(model, lazy=True)
+    where = Where.parse(read)
+    rows = []
+    for prompt in prompts_of(model, prompts):
+        positions = prompt.positions(where)
+        rows += [prompt.with_labels(position=int(p)) for p in positions] if where.each else [prompt]
+
+    def queries(prompt: StepPrompt) -> np.ndarray:
+        return np.array([prompt.labels["position"]]) if where.each else prompt.positions(where)
+
+    def keys(prompt: StepPrompt) -> list[np.ndarray]:
+        return list(np.arange(max(len(prompt.ids), queries(prompt).max(initial=0) + 1))[:, None])
+
+    found = attention(model, rows, keys, layers=layers, read=queries, edits=edits, progress=progress)
+    tokens = [prompt.tokens[: queries(prompt).max(initial=-1) + 1] for prompt in rows]
+    return Patterns(found.values, found.rows, found.layers, tokens)
 
 
 def _labelled(sequence: Prompt, spans: Sequence[np.ndarray]) -> Prompt:

@@ -39,7 +39,7 @@ def capture(
         read: The tokens whose states are averaged, such as `"last"`, `"reply"`, `"reply:N"` (its last N tokens),
             `"span:TAG"` or `"action[0]"`. `"tokens"` gives a row for each token of the prompt, and `"tokens:span:TAG"`
             for each of a span. A row of `step_prompts` with no such token is NaN, and an episode's step is left out.
-        edits: One of `Add`, `Project`, `Ablate`, `Patch` and `Hide`, or a list. States are read after them.
+        edits: One of `Add`, `Project`, `Ablate`, `Patch`, `Hide` and `Hook`, or a list. States are read after them.
         keep_reasoning: Keep earlier reasoning that the chat template would drop.
     """
     model = load_model(model, lazy=True)

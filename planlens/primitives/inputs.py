@@ -59,6 +59,14 @@ def prompts_of(
     return prompts
 
 
+def token_id(model: Model, token: str | int) -> int:
+    ids = model.template.encode_raw(token, start=False) if isinstance(token, str) else _ids(model, [token])
+    if len(ids) != 1:
+        pieces = model.tokenizer.batch_decode(ids[:, None].tolist())
+        raise PlanlensError(f"{token!r} is not one token but {pieces}: give one of those. A word's token has its space")
+    return int(ids[0])
+
+
 def labels_of(prompts: Sequence[StepPrompt]) -> pd.DataFrame:
     """The columns that open a primitive's table: `row`, and the labels that say which step it is."""
     kept = ("episode", "step", "offset", "condition", "task_id")

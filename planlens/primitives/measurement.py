@@ -131,6 +131,7 @@ class Measurement:
         self.rows = self.rows.iloc[rows].reset_index(drop=True)
         self.rows["position"] = [int(sequence.read[0]) for sequence in self._sequences]
         self.rows["token"] = [int(sequence.ids[sequence.read[0]]) for sequence in self._sequences]
+        self.rows["token_text"] = self._model.tokenizer.batch_decode([[token] for token in self.rows["token"]])
         return [keys[row] for row in rows.tolist()]
 
     def _readouts(

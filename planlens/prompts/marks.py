@@ -1,9 +1,10 @@
 """Edits as the model layer takes them: arrays, tied to positions of a prompt."""
 
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -11,7 +12,18 @@ from planlens.hashing import derive_seed
 
 # hide: `values` are the positions that the marked tokens may not attend to.
 # label: a mark's row is the number of the span that its token belongs to.
-Kind = Literal["add", "add_relative", "project", "replace", "hide", "label"]
+Kind = Literal["add", "add_relative", "project", "replace", "hide", "label", "hook"]
+
+
+class Call(TypedDict):
+    """A user's hook at one tap."""
+
+    function: Callable[[Any, Any], Any]
+    name: str  # TransformerLens's name for the tap
+    heads: int  # if not 0, the function sees that many heads on an axis of their own
+    whole: bool  # whether it needs each prompt whole and alone
+    ctx: dict[str, Any]  # the function's own, as in TransformerLens
+    checked: list[bool]  # has an item once the function is known to treat each token alone
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +34,12 @@ class Change:
     values: np.ndarray
     tap: tuple[str, int] | None = None
     heads: np.ndarray | None = None
+    call: Call | None = None
 
     @cached_property
     def key(self) -> int:
+        if self.call:  # what a function does cannot be known, so no other change is the same as this one
+            return derive_seed(uuid.uuid4().hex)
         heads = None if self.heads is None else self.heads.tobytes()
         return derive_seed(self.kind, self.tap, self.values.tobytes(), heads)
 

@@ -81,6 +81,11 @@ class StepPrompt:
         """The tokens of `reply_text`."""
         return self._reply.ids
 
+    @property
+    def tokens(self) -> list[str]:
+        """The text of each token of the prompt, and then of the reply."""
+        return self._template.tokenizer.batch_decode(np.r_[self.ids, self.reply_ids][:, None].tolist())
+
     @cached_property
     def ids(self) -> np.ndarray:
         return self._template.encode([self._text])[0]

@@ -1,6 +1,7 @@
 """Token sequences folded into one prefix tree, so that a shared token is computed once."""
 
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,20 +17,28 @@ Sharing = Literal["tree", "paths", "none"]
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Token ids, the positions whose states are averaged into one row, how many last ids to score, and edits."""
+    """Token ids, the positions whose states are averaged into one row, how many last ids to score, and edits.
+
+    With a `metric`, that function is given the logits at the positions `read`, and nothing else is scored.
+    """
 
     ids: np.ndarray
     read: np.ndarray
     scored: int = 0
     marks: tuple[Mark, ...] = ()
+    metric: Callable[[Any], Any] | None = None
 
     @classmethod
     def last_token(cls, ids: Sequence[int] | np.ndarray) -> "Prompt":
         return cls(np.asarray(ids, dtype=np.int32), np.array([len(ids) - 1]))
 
-    def identity(self) -> tuple[bytes, bytes, int]:
+    def identity(self) -> tuple[bytes, bytes, int, int]:
         """Equal for prompts that are the same work."""
-        return token_keys(self.ids, self.marks).tobytes(), self.read.astype(int).tobytes(), self.scored
+        return token_keys(self.ids, self.marks).tobytes(), self.read.astype(int).tobytes(), self.scored, id(self.metric)
+
+    @property
+    def needs_own_pass(self) -> bool:
+        return any(mark.change.call and mark.change.call["whole"] for mark in self.marks)
 
     def scores_as(self, other: "Prompt") -> bool:
         """Whether both score the same tokens."""
@@ -57,8 +66,13 @@ class Tree:
         sharing: Sharing = "tree",
         isolated: bool = False,
     ) -> None:
-        self.pairs, self.sharing, self.isolated = list(pairs), sharing, isolated
-        self.scored, self.marks = [prompt.scored for prompt in prompts], [prompt.marks for prompt in prompts]
+        sharing = "none" if any(prompt.needs_own_pass for prompt in prompts) else sharing
+        self.pairs = list(pairs)
+        self.sharing = sharing
+        self.isolated = isolated
+        self.scored = [len(prompt.read) if prompt.metric else prompt.scored for prompt in prompts]
+        self.marks = [prompt.marks for prompt in prompts]
+        self.metrics = [prompt.metric for prompt in prompts]
         self.last = [0] * len(prompts)  # each prompt's final node
         self.reads: list[np.ndarray] = [np.empty(0, int)] * len(prompts)  # each prompt's nodes to average
         self.scores = list(self.reads)  # each prompt's scored nodes, and the one before them
@@ -81,7 +95,9 @@ class Tree:
                 lines = np.stack(np.broadcast_arrays(path[mark.positions], mark.rows))
                 marked.setdefault((order, mark.change), []).append(lines[:, mark.positions >= shared])
             self.last[index], self.reads[index] = int(path[-1]), path[prompts[index].read]
-            if self.scored[index]:
+            if self.metrics[index]:
+                self.scores[index] = np.r_[self.reads[index], self.last[index]]
+            elif self.scored[index]:
                 self.scores[index] = path[-self.scored[index] - 1 :].copy()
         self.tokens, self.positions = np.concatenate(tokens), np.concatenate(positions)
         self.keys = np.concatenate(keys) if marked else self.tokens
@@ -113,12 +129,13 @@ class Tree:
         return parents
 
     def prompts(self) -> Iterator[Prompt]:
-        for last, read, scored, marks in zip(self.last, self.reads, self.scored, self.marks, strict=True):
-            yield Prompt(self.tokens[self.path(last)], self.positions[read], scored, marks)
+        for last, read, *rest in zip(self.last, self.reads, self.scored, self.marks, self.metrics, strict=True):
+            yield Prompt(self.tokens[self.path(last)], self.positions[read], *rest)  # type: ignore[arg-type]
 
     def digest(self) -> str:
         arrays = [a.astype("<i4").tobytes() for a in (self.tokens, self.positions, *self.reads)]
         arrays += [self.keys.astype("<i8").tobytes()] * bool(self.changes)
+        arrays += [uuid.uuid4().bytes] * any(self.metrics)  # what a function does cannot be known
         return digest(*arrays, self.last, self.scored, self.pairs, self.isolated)
 
     @classmethod

@@ -28,12 +28,16 @@ class Identity:
     """
 
     def __init__(self, thing: object) -> None:
-        self.is_users = False  # whether any code of the user's was met that declares no identity
+        self.modules: set[str] = set()  # of the user's own code that was met, if it declares no identity
         self.unseen: str | None = None
         self._inside: list[Any] = []
         self._within: list[int] = []
         self.description = self._describe(thing)
         self.inside = digest(self._inside) if self._inside or self.unseen else None
+
+    @property
+    def is_users(self) -> bool:
+        return bool(self.modules)
 
     def _describe(self, thing: Any) -> Any:
         if isinstance(thing, str | int | float | None):
@@ -64,7 +68,7 @@ class Identity:
             return self._each(thing.__func__, thing.__self__)
         if inspect.ismodule(thing) or not _is_users(thing):
             return self._library_object(thing)
-        self.is_users = True
+        self.modules.add(getattr(thing, "__module__", None) or "__main__")
         if inspect.isfunction(thing):
             return self._function(thing)
         if inspect.isclass(thing):
@@ -80,6 +84,7 @@ class Identity:
         named = {name: function.__globals__[name] for name in names if name in function.__globals__}
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         for module in [value for value in (*named.values(), *cells) if inspect.ismodule(value) and _is_users(value)]:
+            self.modules.add(module.__name__)
             self._inside.append(self._describe({name: vars(module)[name] for name in names if name in vars(module)}))
         source = _source(function) or self._each(*_constants(function.__code__))
         return [source, self._each(function.__defaults__, function.__kwdefaults__, cells, named)]

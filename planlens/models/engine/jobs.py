@@ -107,8 +107,14 @@ def edit_of(change: Change, rows: np.ndarray) -> Edit:
         "stop": change.tap,
         "values": torch.from_numpy(change.values[used].astype(np.float32)),
         "heads": None if change.heads is None else torch.from_numpy(change.heads),
+        "call": change.call,
         "rows": tensor(np.where(rows < 0, -1, np.searchsorted(used, rows))),
     }
+
+
+def hook_stops(tree: Tree) -> set[Tap]:
+    """A pass goes on to every hook, since a hook may be there to read."""
+    return {change.tap for change, *_ in tree.changes if change.call}
 
 
 def make_job(
@@ -134,6 +140,7 @@ def make_job(
         else:
             edits.append(edit_of(change, rows) | {"nodes": tensor(nodes)})
     needed = [*reading.taps, FINAL] if whole or len(score_nodes) else reading.taps
+    needed = [*needed, *hook_stops(tree)]
     stops = in_order([*needed, *(edit["stop"] for edit in edits)])
     return {
         "taps": reading.taps,
@@ -157,6 +164,7 @@ def make_job(
         "score_rows": [tensor(np.searchsorted(score_nodes, nodes[:-1])) for nodes in tree.scores],
         "targets": [tensor(tree.tokens[nodes[1:]]) for nodes in tree.scores],
         "pairs": tree.pairs,
+        "metrics": [metric for metric in tree.metrics if metric],
     }
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from planlens.layers import Layer
-from planlens.prompts.marks import Kind
+from planlens.prompts.marks import Call, Kind
 
 if TYPE_CHECKING:
     from transformers import DynamicCache
@@ -51,10 +51,12 @@ class Edit(TypedDict):
     stop: Tap
     values: Float[Tensor, "value width"]
     heads: Bool[Tensor, "head"] | None  # the heads that `replace` keeps to
+    call: Call | None  # the function, if the kind is `hook`
     rows: Int[Tensor, "..."]  # each token's row of `values`; in a batch [row, position], with −1 for no edit
     nodes: NotRequired[Nodes]  # in a job: the edited tokens
     new: NotRequired[Int[Tensor, "row"]]  # in a batch: the row of `values` for generated tokens, or −1
     where: NotRequired[tuple[int | Tensor, ...]]  # in a pass: the edited tokens, as indices into [batch, position]
+    positions: NotRequired[Int[Tensor, "token"]]  # in a pass: their positions in their own prompts
 
 
 class Hide(TypedDict):
@@ -86,6 +88,7 @@ class Job(TypedDict):
     score_rows: list[Int[Tensor, "token"]]  # for each prompt, the places in `score_nodes` that predict its `targets`
     targets: list[Int[Tensor, "token"]]  # each prompt's scored ids
     pairs: list[tuple[int, int]]  # the prompts that are compared
+    metrics: list[Callable[[Tensor], Tensor]]  # for each prompt, or for none: a function of its logits
 
 
 class Step(TypedDict):
@@ -123,6 +126,18 @@ class Answer(TypedDict):
     dtype: str  # the precision that it chose
     sandboxed: bool
     logits: NotRequired[list[Float[Tensor, "vocabulary"]]]  # in the self-check: the kernel's, and the model's own
+
+
+class LensRequest(TypedDict):
+    """Vectors to take through the final norm and the output layer."""
+
+    vectors: Float[Tensor, "row width"]
+    normed: Bool[Tensor, "row"]  # those that have been through the final norm already
+    totals: (
+        Float[Tensor, "row width"] | None
+    )  # if the vectors are parts or differences: the state whose scale each takes
+    tokens: Int[Tensor, "token"]  # those whose rank is wanted
+    top: int
 
 
 class Batch(TypedDict):

@@ -8,9 +8,10 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from planlens.models.engine.shipped.editing import primary, with_primary
-from planlens.models.engine.types import Keywords, Output, Stream
+from planlens.models.engine.types import Keywords, Output, Stream, Tap
 
 See = Callable[[Tensor], Tensor | None]  # is shown a value, and gives another in its place or None
+Attach = Callable[[Tap, See], Callable[[], None]]  # gives the function that detaches
 
 
 def attach_to(model: nn.Module, path: str, side: str, see: See) -> Callable[[], None]:

@@ -27,7 +27,7 @@ from planlens.models.engine.jobs import FINAL, SITES
 from planlens.models.engine.shipped import editing, finishing
 from planlens.models.engine.types import Batch, Forward, Generated, Job, Keywords, PassOutput, Result, Step, Stream, Tap
 from planlens.models.local import internals
-from planlens.models.local.hooks import See, attach_to, only_at
+from planlens.models.local.hooks import Attach, See, attach_to, only_at
 from planlens.models.local.internals import has_user_hooks
 from planlens.models.local.model import LocalModel, fingerprint
 
@@ -40,7 +40,6 @@ _HOOK_NAMES = {
     FINAL_NORM: "ln_final.hook_out",
 }
 _TRY_NNSIGHT = 'load it with backend="nnsight" (--backend nnsight)'
-_Attach = Callable[[Tap, See], Callable[[], None]]  # gives the function that detaches
 
 
 class _AllRead(Exception):
@@ -130,9 +129,13 @@ class LensModel(LocalModel):
     def _forward(self, job: Job) -> Forward:
         if self._through_bridge(job["stops"]):
             return self._bridge_forward(job)
-        forward = _hooked(self._hf, job, self._attach, lambda tap, step, value: value[0, step["picks"]])
+        forward = _hooked(*self._hookable(job["stops"]), job, lambda tap, step, value: value[0, step["picks"]])
         last = job["stops"][-1][1]
-        if not (self.takes_masks() and self._anatomy.mlp) or last == EMBED:
+        if (
+            not (self.takes_masks() and self._anatomy.mlp)
+            or last == EMBED
+            or any(edit["call"] for edit in job["edits"])
+        ):
             return forward
         mlp = f"{self._anatomy.blocks}.{self.n_layers - 1 if last == FINAL_NORM else last}.{self._anatomy.mlp}"
 
@@ -144,8 +147,13 @@ class LensModel(LocalModel):
 
         return trimmed
 
-    def _attach(self, tap: Tap, see: See) -> Callable[[], None]:
-        return attach_to(self._hf, *self._anatomy.locate(tap), see)
+    def _hookable(self, taps: list[Tap]) -> tuple[PreTrainedModel, Attach]:
+        if self._through_bridge(taps):
+            return self._wrapped.original_model, self._attach_to_bridge
+        return super()._hookable(taps)
+
+    def has_token_rows(self, tap: Tap) -> bool:
+        return tap[0] in SITES or self._position_axes(_hook_name(tap)) == [1]
 
     def _bridge_forward(self, job: Job) -> Forward:
         axes = {tap: self._position_axes(_hook_name(tap)) for tap in job["taps"] if tap[0] not in SITES}
@@ -157,7 +165,7 @@ class LensModel(LocalModel):
                 return _by_position(job, step, rows, 0.0 if "pattern" in tap[0] else -torch.inf)
             return rows.flatten(1) if tap[0] == "heads" else rows
 
-        return _hooked(self._wrapped.original_model, job, self._attach_to_bridge, pick)
+        return _hooked(self._wrapped.original_model, self._attach_to_bridge, job, pick)
 
     def _attach_to_bridge(self, tap: Tap, see: See) -> Callable[[], None]:
         name = _hook_name(tap)
@@ -191,9 +199,8 @@ class LensModel(LocalModel):
         return self._axes[name]
 
     def _decode(self, batch: Batch) -> Generated:
-        bridged = self._through_bridge(batch["stops"])
         setup = self._setup
-        model, attach = (self._wrapped.original_model, self._attach_to_bridge) if bridged else (self._hf, self._attach)
+        model, attach = self._hookable(batch["stops"])
         states: list[Tensor] = []
         finite: list[Tensor] = []  # one for each step so far
 
@@ -216,9 +223,9 @@ class LensModel(LocalModel):
             return {"ids": model.generate(**inputs, **batch["options"]), "states": states, "finite": finite}
 
 
-def _hooked(model: nn.Module, job: Job, attach: _Attach, pick: Callable[[Tap, Step, Tensor], Tensor]) -> Forward:
+def _hooked(model: nn.Module, attach: Attach, job: Job, pick: Callable[[Tap, Step, Tensor], Tensor]) -> Forward:
     """A forward for the kernel that edits and reads with hooks, and ends as soon as it has read all it needs."""
-    needed = {*job["taps"]} | {*job["stops"]} & {FINAL}
+    needed = {*job["taps"]} | {*job["stops"]} & {FINAL} | {edit["stop"] for edit in job["edits"] if edit["call"]}
 
     def forward(step: Step, inputs: Keywords) -> PassOutput:
         read: dict[Tap, Tensor] = {}
@@ -229,7 +236,7 @@ def _hooked(model: nn.Module, job: Job, attach: _Attach, pick: Callable[[Tap, St
             if stop == FINAL:
                 finals.append(seen[0, step["score_picks"]])
             if stop in needed:
-                read[stop] = pick(stop, step, seen)
+                read[stop] = pick(stop, step, seen) if stop in job["taps"] else seen
             if len(read) == len(needed):
                 raise _AllRead
             return new

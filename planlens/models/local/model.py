@@ -20,23 +20,26 @@ from planlens.hashing import digest
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import Model, Progress, eos_ids
 from planlens.models.engine.decoding import Decoded, Decoding, decoded
-from planlens.models.engine.jobs import Reading, Readout, batches, make_job, sizes, split_result
+from planlens.models.engine.jobs import FINAL, Reading, Readout, batches, hook_stops, make_job, sizes, split_result
 from planlens.models.engine.memory import Memory, Visit
-from planlens.models.engine.shipped import finishing, kernel
+from planlens.models.engine.shipped import editing, finishing, kernel
 from planlens.models.engine.types import (
     Batch,
     Forward,
     Generated,
     Job,
     Keywords,
+    LensRequest,
     Nodes,
     PassOutput,
     Result,
     Setup,
     Step,
+    Stream,
     Tap,
 )
 from planlens.models.local.cpu import tuned_cpu
+from planlens.models.local.hooks import Attach, attach_to
 from planlens.models.local.internals import adapter_switches, has_user_hooks, saved_buffers
 from planlens.prompts.template import Template
 from planlens.prompts.tree import Prompt, Sharing, Tree, common_prefix
@@ -106,18 +109,23 @@ class LocalModel(Model):
         }
 
     @contextlib.contextmanager
-    def _running(self, tree: bool = False) -> Iterator[None]:
-        """No gradients and no dropout, and the user's model as it was afterwards."""
+    def _running(self, tree: bool = False, gradients: bool = False) -> Iterator[None]:
+        """No dropout, no gradients unless they are asked for, and the user's model as it was afterwards."""
         training = [module for module in self._modules() if module.training]
         for module in training:
             module.training = False
         try:
-            with torch.no_grad(), tuned_cpu(tree) if self._device.type == "cpu" else contextlib.nullcontext():
+            is_tuned = self._device.type == "cpu" and not gradients
+            with torch.set_grad_enabled(gradients), tuned_cpu(tree) if is_tuned else contextlib.nullcontext():
                 yield
         except torch.OutOfMemoryError as error:
             raise PlanlensError(
                 f"out of memory ({str(error)[:80]}): give a smaller chunk, a lower precision or a device_map"
             ) from None
+        except ValueError as error:
+            if editing.MISUSE not in str(error):
+                raise
+            raise PlanlensError(str(error).rpartition(editing.MISUSE)[2]) from None
         finally:
             for module in training:
                 module.training = True
@@ -148,8 +156,11 @@ class LocalModel(Model):
     ) -> Iterator[Readout]:
         if memory is not None and self.takes_masks():
             for tree in trees:
-                yield from split_result(self._visit(tree, reading, memory)[0], reading, sizes([tree]))
-                progress(len(tree))
+                if tree.sharing == "tree":
+                    yield from split_result(self._visit(tree, reading, memory)[0], reading, sizes([tree]))
+                    progress(len(tree))
+                else:
+                    yield from self._run([tree], reading, progress, folder, None)
             return
         sharing = self._sharing
         chunk = self._chunk_tokens(reading.taps)
@@ -182,7 +193,7 @@ class LocalModel(Model):
         kept = memory or Memory()
         for group, batch in zip(prompts, batches, strict=True):
             options = batch["options"].copy()
-            if self.takes_masks() and batch["ids"].shape[1] > 1:
+            if self.takes_masks() and batch["ids"].shape[1] > 1 and not group[0].needs_own_pass:
                 unread = Tree([replace(prompt, read=np.empty(0, int)) for prompt in group])
                 options["past_key_values"] = self._visit(unread, Reading([]), kept)[1].before_last()
             if memory is None:
@@ -193,6 +204,46 @@ class LocalModel(Model):
             with self._running():
                 outputs.append(decoded(batch, self._decode(batch | {"options": options})))
         return outputs
+
+    def lens(self, request: LensRequest) -> dict[str, Tensor]:
+        self.ready()._require_scores()
+        with self._running():
+            return finishing.lens(request, self._setup, self._active().get_submodule)
+
+    def _hookable(self, taps: list[Tap]) -> tuple["PreTrainedModel", Attach]:
+        """The model on which these taps can be hooked, and the function that hooks one."""
+        self._require_parts(taps)
+        return self._hf, lambda tap, see: attach_to(self._hf, *self._anatomy.locate(tap), see)
+
+    def gradients(self, prompt: Prompt, taps: list[Tap], positions: np.ndarray) -> np.ndarray:
+        assert prompt.metric is not None
+        self.ready()._require_scores()
+        model, attach = self._hookable([*taps, FINAL])
+        ids = torch.from_numpy(prompt.ids).long().to(self._device)[None]
+        # The tokens before the first position need no backward pass, so they only fill a cache.
+        start = int(min(positions.min(), prompt.read.min())) if self.takes_masks() else 0
+        options = self._setup["forward_options"] | {"use_cache": start > 0}
+        with self._running():
+            for chunk in ids[:, :start].split(self._chunk_tokens(taps), dim=1) if start else ():
+                options["past_key_values"] = model(input_ids=chunk, **options).past_key_values
+        offsets: dict[Tap, Tensor] = {}
+        finals: list[Tensor] = []
+
+        def offset(tap: Tap, value: Stream) -> Stream:
+            offsets[tap] = torch.zeros_like(value, requires_grad=True)
+            return value + offsets[tap]
+
+        with self._running(gradients=True), contextlib.ExitStack() as hooks:
+            for tap in taps:
+                hooks.callback(attach(tap, functools.partial(offset, tap)))
+            hooks.callback(attach(FINAL, finals.append))
+            model(input_ids=ids[:, start:], **options)
+            raw = model.get_submodule(self._anatomy.unembed)(finals[0][:, prompt.read - start])
+            value = finishing.one_number(prompt.metric, finishing.finish_logits(raw[0], self._setup))
+            if not value.requires_grad:
+                raise PlanlensError("this metric has no gradient: compute it from the logits with torch alone")
+            found = torch.autograd.grad(value, [offsets[tap] for tap in taps])
+        return torch.stack([gradient[0, positions - start].flatten(1).float().cpu() for gradient in found], 1).numpy()
 
     def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
         chunk = self._chunk or (_GPU_CHUNK if torch.cuda.is_available() else _CPU_CHUNK)
@@ -208,15 +259,15 @@ def _jobs(
     If the chunk `adapts`, a deep tree gets half of it, since a pass's mask grows with both.
     """
     cached = np.empty(0, np.int32)
-    scoring = False
+    depth = None
     for batch in batches(trees, 4 * chunk):
         tree = Tree.merge(batch, sharing)
-        carries = sharing == "tree" and not tree.isolated
-        # A job that scores goes through every layer and another may not, so their caches differ.
-        start = _reusable(tree, cached) if carries and scoring == any(tree.scored) else 0
+        carries = tree.sharing == "tree" and not tree.isolated
+        # A job that scores or has hooks may go through more layers than another, and then their caches differ.
+        earlier, depth = depth, (any(tree.scored), hook_stops(tree))
+        start = _reusable(tree, cached) if carries and earlier == depth else 0
         path = tree.path(len(tree) - 1) if carries else np.empty(0, int)
         cached = tree.keys[path]
-        scoring = any(tree.scored)
         size = chunk // 2 if adapts and tree.depth > 4 * max(chunk, _CPU_CHUNK) else chunk
         yield batch, make_job(tree, reading, size, start, keep_cache=carries), path
 

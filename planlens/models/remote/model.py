@@ -24,9 +24,10 @@ from planlens.models.engine.decoding import Decoded, Decoding, decoded, rows_of
 from planlens.models.engine.jobs import Reading, Readout, batches, make_job, sizes, split_result
 from planlens.models.engine.memory import Memory
 from planlens.models.engine.shipped import editing, finishing, kernel, traces
-from planlens.models.engine.types import Answer, Batch, Job, Result, Setup
+from planlens.models.engine.types import Answer, Batch, Job, LensRequest, Result, Setup
 from planlens.models.hub import explained, generation_config
 from planlens.models.local import internals
+from planlens.models.remote.functions import sending
 from planlens.models.remote.ndif import Client, TooLarge
 from planlens.models.remote.sizing import Sizes
 from planlens.models.remote.tickets import Journal, Request, Ticket
@@ -39,7 +40,7 @@ REQUEST_TOKENS = 32_768
 REQUEST_BYTES = 256 * 2**20
 _SMALLEST_CHUNK = 32
 _FIRST_CONTACT = 5.0  # seconds: a server that is down from the start is more likely a wrong address
-_Work = list[Job] | list[Batch]
+_Work = list[Job] | list[Batch] | list[LensRequest]
 _Saved = TypeVar("_Saved")
 
 
@@ -236,13 +237,18 @@ class RemoteModel(Model):
         halves = [rows_of(batches[0], rows) for rows in (slice(count // 2), slice(count // 2, count))]
         return [[row for half in halves for row in self._decode([half])[0]]]
 
+    def lens(self, request: LensRequest) -> dict[str, torch.Tensor]:
+        self.ready()._require_scores()
+        return self._ask(traces.read_lens, [request])[0]
+
     def _ask(self, function: Callable[..., _Saved], work: _Work, patience: float | None = None) -> _Saved:
         request = Request(self._client, Journal(None), lambda: (self._submit(function, work), {}))
         return request.result(patience)["answer"]
 
     def _submit(self, function: Callable[..., object], work: _Work) -> str:
         setup = self._anatomy.setup(self.config, self._dtype, "cpu")  # the server fills in its precision and device
-        blob = _pack(self._wrapped, function, work, setup)
+        with sending(work):
+            blob = _pack(self._wrapped, function, work, setup)
         return self._client.submit(self._model_key, internals.request_environment(self._wrapped), blob)
 
 

@@ -19,6 +19,7 @@ import zstandard
 from nnsight.schema.request import RequestModel
 
 from planlens.errors import PlanlensError
+from planlens.models.engine.shipped.editing import MISUSE
 
 _KEY_CURE = "get a key at https://login.ndif.us and set NDIF_API_KEY"
 
@@ -156,6 +157,13 @@ class Client:
             )
         if mentions(r"try again|evicted|preempted"):
             return JobLost(said)
+        if MISUSE in said:
+            return JobFailed(said.rpartition(MISUSE)[2])
+        if missing := re.search(r"No module named '(?!nnsight|torch|transformers)([\w.]+)'", text):
+            return JobFailed(
+                f"the server has no module {missing[1]!r}. A hook or a metric that is sent there may use only "
+                f"torch and plain values. If you gave none, install the versions that {self.host}/env lists. It said: {said}"
+            )
         if mentions(r"ModuleNotFoundError|ImportError|deserializ|unpickl|could not be read|mismatch"):
             return self._mismatch(said)
         return JobFailed(f"the job failed on {self.host}, and would fail again. It said:\n{text[-1500:]}")

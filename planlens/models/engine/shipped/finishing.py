@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from planlens.models.engine.shipped.editing import MISUSE
+
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from jaxtyping import Bool, Float
     from torch import Tensor
 
-    from planlens.models.engine.types import Job, Modules, Result, Setup, Stream
+    from planlens.models.engine.types import Job, LensRequest, Modules, Result, Setup, Stream
 
 
 def finish_job(job: Job, setup: Setup, result: Result, module: Modules) -> Result:
@@ -21,9 +23,14 @@ def finish_job(job: Job, setup: Setup, result: Result, module: Modules) -> Resul
     states = [] if job["writes"] or job["spans"] else result["states"]
     finals = result.get("finals", torch.empty(0))
 
-    def distribution(rows: Float[Tensor, "token width"]) -> Float[Tensor, "token vocabulary"]:
-        return finish_logits(module(setup["unembed"])(rows[None])[0], setup).log_softmax(-1)
+    def logits(rows: Float[Tensor, "token width"]) -> Float[Tensor, "token vocabulary"]:
+        return finish_logits(module(setup["unembed"])(rows[None])[0], setup)
 
+    def distribution(rows: Float[Tensor, "token width"]) -> Float[Tensor, "token vocabulary"]:
+        return logits(rows).log_softmax(-1)
+
+    if job["metrics"]:
+        return {"states": [], "extras": {"metric": metrics(job, finals, logits)}, "logprobs": [], "divergences": []}
     if job["pairs"]:
         logprobs, divergences = score_pairs(job, finals, distribution)
         return {"states": states, "extras": extras, "logprobs": logprobs, "divergences": divergences}
@@ -113,6 +120,69 @@ def score_tokens(job: Job, finals: Tensor, distribution: Callable[[Tensor], Tens
         inside = (rows >= start) & (rows < start + 64)
         logprobs[inside] = values[rows[inside] - start, targets[inside]].cpu()
     return [part.clone() for part in logprobs.split([len(some) for some in job["targets"]])]
+
+
+def metrics(job: Job, finals: Tensor, logits: Callable[[Tensor], Tensor]) -> Float[Tensor, "prompt"]:
+    """Each prompt's metric. Logits are made for several prompts at once, and never leave the model's machine."""
+    values = []
+    at_once = max(1, 64 // max(map(len, job["score_rows"])))
+    for start in range(0, len(job["metrics"]), at_once):
+        rows = job["score_rows"][start : start + at_once]
+        each = logits(finals[torch.cat(rows).to(finals.device)]).split([len(some) for some in rows])
+        values += [one_number(metric, some) for metric, some in zip(job["metrics"][start:], each, strict=False)]
+    return torch.stack([value.cpu() for value in values])
+
+
+def one_number(metric: Callable[[Tensor], Tensor], logits: Float[Tensor, "token vocabulary"]) -> Tensor:
+    value = torch.as_tensor(metric(logits[None]))
+    if value.numel() != 1:
+        raise ValueError(f"{MISUSE}a metric must give one number, and this gave the shape {tuple(value.shape)}")
+    return value.reshape(()).float()
+
+
+def logit_difference(right: int, wrong: int, logits: Float[Tensor, "1 token vocabulary"]) -> Tensor:
+    return logits[0, -1, right] - logits[0, -1, wrong]
+
+
+def log_probability(targets: list[int], logits: Float[Tensor, "1 token vocabulary"]) -> Tensor:
+    return logits[0].log_softmax(-1)[torch.arange(len(targets)), targets].sum()
+
+
+def lens(request: LensRequest, setup: Setup, module: Modules) -> dict[str, Tensor]:
+    """The top tokens of each vector, and the rank of the tokens asked for.
+
+    A part or a difference is a direction. It goes through the final norm's gain at its total's scale, with no bias.
+    """
+
+    def norm(vectors: Tensor) -> Tensor:
+        return module(setup["final_norm"])(vectors[None].to(setup["device"], setup["dtype"]))[0]
+
+    def unembed(states: Tensor) -> Tensor:
+        return module(setup["unembed"])(states[None].to(setup["dtype"]))[0].float()
+
+    zero = torch.zeros(1, request["vectors"].shape[1])
+    centres = torch.allclose(norm(zero + 1), norm(zero), atol=1e-2)  # a layer norm does, and an RMS norm does not
+    blocks: list[dict[str, Tensor]] = []
+    for rows in torch.arange(len(request["vectors"])).split(64):
+        vectors = request["vectors"][rows]
+        normed = request["normed"][rows, None]
+        if request["totals"] is None:
+            states = norm(vectors)
+            logits = finish_logits(unembed(states.where(~normed.to(states.device), vectors.to(states))), setup)
+        else:
+            own, total = (
+                (x - x.mean(1, keepdim=True) * centres).norm(dim=1) for x in (vectors, request["totals"][rows])
+            )
+            share = (own / total.clamp(min=1e-30))[:, None]
+            states = (norm(vectors / share.clamp(min=1e-30)) - norm(zero)).float()
+            states = (states * share.to(states)).where(~normed.to(states.device), vectors.to(states))
+            logits = (unembed(states) - unembed(states[:1] * 0)) * setup["logit_scale"]
+        top = logits.topk(request["top"])
+        chosen = logits[:, request["tokens"].to(logits.device)]
+        ranks = 1 + (logits[:, None] > chosen[:, :, None]).sum(-1)
+        block = {"top_ids": top.indices, "top_logits": top.values, "logits": chosen, "ranks": ranks}
+        blocks.append(block | {"log_total": logits.logsumexp(-1)})
+    return {name: torch.cat([block[name].cpu() for block in blocks]) for name in blocks[0]}
 
 
 def finish_logits(raw: Float[Tensor, "*shape"], setup: Setup) -> Float[Tensor, "*shape"]:

@@ -74,7 +74,8 @@ def make_step(job: Job, nodes: Nodes, keys: Nodes, read: Nodes, scored: Nodes, k
         inside = torch.isin(edit["nodes"], nodes)
         if inside.any():
             where = (0, torch.searchsorted(nodes, edit["nodes"][inside]))
-            edits.append({**edit, "where": where, "rows": edit["rows"][inside]})
+            positions = job["positions"][edit["nodes"][inside]]
+            edits.append({**edit, "where": where, "rows": edit["rows"][inside], "positions": positions})
     return {
         "nodes": nodes,
         "keys": keys,

@@ -13,11 +13,12 @@ import nnsight
 import torch
 
 from planlens.models.engine.shipped.editing import at_stop, decoding_edits, edited, primary, with_primary
-from planlens.models.engine.shipped.finishing import can_choose, finish_job, finish_logits, force_sample
+from planlens.models.engine.shipped.finishing import can_choose, finish_job, finish_logits, force_sample, lens
 from planlens.models.engine.shipped.kernel import run_job
 
 if TYPE_CHECKING:
     from nnsight import Envoy
+    from torch import Tensor
 
     from planlens.models.engine.types import (
         Answer,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
         Generated,
         Job,
         Keywords,
+        LensRequest,
         Output,
         PassOutput,
         Setup,
@@ -135,6 +137,13 @@ def check(model: Envoy, jobs: list[Job], setup: Setup) -> Answer:
         ours = finish_logits(find(model, setup["unembed"])(final), setup)
         logits = nnsight.save([ours[0, -1].cpu().clone(), model.output.logits[0, -1].cpu().clone()])
     return {**answer, "logits": list(logits)}
+
+
+def read_lens(model: Envoy, requests: list[LensRequest], setup: Setup) -> list[dict[str, Tensor]]:
+    setup = as_served(model, setup)
+    with model.trace(input_ids=torch.ones(1, 1, dtype=torch.long), use_cache=False):
+        found = nnsight.save([lens(request, setup, lambda path: find(model, path)) for request in requests])
+    return list(found)
 
 
 def generate(model: Envoy, batches: list[Batch], setup: Setup) -> list[Generated]:

@@ -1,0 +1,1 @@
+"""Activation patching: sweeps over layers and heads, positions or spans."""

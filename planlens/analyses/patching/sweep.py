@@ -1,0 +1,201 @@
+"""`patch_sweep`: which states carry the difference between a clean and a corrupt run."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from planlens.analyses.patching.cells import CLEAN, INTO, Grid, Pair
+from planlens.analyses.resuming import key_of, resumable
+from planlens.edits.directions import block_layers
+from planlens.errors import PlanlensError, warn
+from planlens.files import PathLike
+from planlens.hashing import digest
+from planlens.layers import Layers
+from planlens.models.load import ModelLike, load_model
+from planlens.primitives.inputs import Prompts, prompts_of
+from planlens.primitives.metric import Metric, each_metric
+from planlens.prompts.where import Place, Where
+from planlens.report.circuit_plots import plot_sweep
+from planlens.report.page import Report
+from planlens.report.plots import panels
+from planlens.report.result import Result
+from planlens.stats import ratio_of_sums
+from planlens.storage.folder import Folder, Kind, figures
+from planlens.storage.identity import Identity
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PatchSweep(Result):
+    """What `patch_sweep` gives. `cells` has a row for each direction, layer, and `head`, `position` or `span`.
+
+    `value` is the patched run's metric, and `clean` and `corrupt` are the two runs' own, all as means over the pairs.
+    `effect` is the share of the gap between those two that the patch crosses: 0 for none and 1 for all of it, in both
+    directions. `low` and `high` bound it over the pairs. With attribution, `estimate` is the estimated effect, and the
+    exact columns are NaN where the cell was not checked.
+    """
+
+    cells: pd.DataFrame
+    clean: float
+    corrupt: float
+    notes: list[str]
+    provenance: dict[str, Any]
+    _kind = Kind("sweep", "Patching sweep", ("cells.csv", *figures("sweep")))
+
+    def __repr__(self) -> str:
+        top = self.top().to_string(index=False, float_format="{:.3g}".format)
+        return f"PatchSweep(clean {self.clean:.3g}, corrupt {self.corrupt:.3g})\n{top}"
+
+    def top(self, k: int = 8) -> pd.DataFrame:
+        """The cells with the largest exact effect, of either sign, in each direction."""
+        ranked = self.cells.dropna(subset="effect").sort_values("effect", key=abs, ascending=False)
+        return ranked.groupby("direction").head(k).sort_values("direction", kind="stable")
+
+    def grid(self, direction: str | None = None, value: str = "effect") -> pd.DataFrame:
+        """One column of `cells`, with a row for each layer. The direction is by default the first that was run."""
+        rows = self.cells[self.cells["direction"] == (direction or self.cells["direction"][0])]
+        if rows.empty or value not in rows:
+            raise PlanlensError(f"this sweep has no {value!r} for the direction {direction!r}: see .cells")
+        return rows.pivot_table(value, "layer", self.provenance["settings"]["over"], dropna=False, sort=False)
+
+    def _fill(self, report: Report) -> None:
+        report.text(
+            f"The metric is {self.clean:.3g} in the clean run and {self.corrupt:.3g} in the corrupt one. Denoising "
+            "puts clean states into the corrupt run, and noising does the reverse. An effect of 1 crosses the whole gap."
+        )
+        directions = self.cells["direction"].unique()
+        axes = panels(len(directions), 5.2)
+        for ax, direction in zip(axes, directions, strict=True):
+            plot_sweep(self, ax, direction=direction)
+        report.figure("sweep", axes[0])
+        report.table(self.top(), "The largest exact effects")
+
+
+def patch_sweep(
+    model: ModelLike,
+    clean: Prompts,
+    corrupt: Prompts,
+    metric: Metric | Sequence[Metric] = "kl",
+    *,
+    over: str | None = None,
+    spans: Sequence[Place] = (),
+    at: Place = "prompt",
+    layers: Layers = None,
+    site: str | None = None,
+    direction: str = "both",
+    method: str = "exact",
+    check: int = 10,
+    read: Place = "last",
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> PatchSweep:
+    """Put one run's states into the other, a cell at a time, and measure how far each cell moves a metric.
+
+    Args:
+        clean, corrupt: A prompt each, or as many of both, as the primitives take them.
+        metric, read: As in `metric`. `"kl"` is from the clean run.
+        over: `"head"` (the default), `"position"`, or `"span"` with `spans`, such as `["span:plan", "last"]`.
+        at: The tokens at which a head is patched, or over which positions are swept. It must name as many tokens in
+            both prompts, and so must each span. So `"last"` aligns prompts of any length.
+        site: For positions and spans: `"resid"` (the default), `"attn_out"` or `"mlp_out"`.
+        direction: `"denoise"` patches clean states into the corrupt run, `"noise"` the reverse, and `"both"` does both.
+        method: `"attribution"` estimates every cell from gradients, and patches the top `check` of each direction.
+    """
+    folder = Folder(out, PatchSweep._kind, overwrite).check()
+    model = load_model(model, lazy=True)
+    over = over or ("span" if spans else "head")
+    site = site or ("heads" if over == "head" else "resid")
+    if (
+        over not in ("head", "position", "span")
+        or (over == "span") != bool(spans)
+        or (over == "head") != (site == "heads")
+    ):
+        raise PlanlensError('sweep over "head", or with a site over "position" or over "span", which needs spans=')
+    if direction not in (*INTO, "both") or method not in ("exact", "attribution") or check < 0:
+        raise PlanlensError('direction is "denoise", "noise" or "both", method "exact" or "attribution", and check ≥ 0')
+    places = [spans] if isinstance(spans, str) else list(spans) or [at]
+    grid = Grid(over, site, block_layers(model, site, layers), places, read)
+    cleans, corrupts = (prompts_of(model, prompts) for prompts in (clean, corrupt))
+    if len(cleans) != len(corrupts):
+        raise PlanlensError(f"there are {len(cleans)} clean prompts and {len(corrupts)} corrupt: give as many of each")
+    metrics = each_metric(metric, len(cleans))
+    pairs = [Pair(model, (a, b), one, grid) for a, b, one in zip(cleans, corrupts, metrics, strict=True)]
+    if len({len(pair.columns) for pair in pairs}) > 1:
+        raise PlanlensError("the pairs differ in length, so their positions cannot be averaged: sweep over spans")
+
+    directions = list(INTO) if direction == "both" else [direction]
+    axes = {"direction": directions, "layer": grid.layers, "column": range(len(pairs[0].columns))}
+    cells = pd.MultiIndex.from_product(axes.values(), names=list(axes)).to_frame(index=False)
+    settings = {"over": over, "directions": directions, "method": method, "check": check}
+    provenance = model.provenance() | {"site": site, "layers": grid.layers, "settings": settings}
+
+    def measure(names: list[str]) -> pd.DataFrame:
+        chosen = [pairs[int(name)] for name in names]
+        values = [pair.patched(cells) if method == "exact" else pair.estimated(cells) for pair in chosen]
+        return pd.DataFrame({"episode": names, "values": values})
+
+    keys = {str(number): _key(number, pair) for number, pair in enumerate(pairs)}
+    values = np.stack(resumable(folder, provenance, keys, measure, progress, at_once=1)["values"])
+    checked = cells
+    if method == "attribution":
+        cells["estimate"] = values.mean(axis=0)
+        checked = cells.sort_values("estimate", key=abs, ascending=False).groupby("direction").head(check)
+        values = np.stack([pair.patched(checked) for pair in pairs])
+    return _result(pairs, cells, checked, values, provenance)._write(folder)
+
+
+def _key(number: int, pair: Pair) -> str:
+    """It changes with the prompts, the tokens patched and read, and the metric."""
+    known = Identity([pair.metric, [prompt.edits for prompt in pair.prompts]])
+    read = [prompt.positions(place).tolist() for prompt in pair.prompts for place in (pair.grid.read, "action")]
+    replies = [prompt.reply_ids.tolist() for prompt in pair.prompts]
+    columns = [column.tolist() for column in pair.columns]
+    # What a user's function depends on cannot be known for sure, so its results are reused only if it declares that.
+    own = uuid.uuid4().hex if known.is_users else digest(known.description)
+    return key_of(pair.prompts, number, columns, read, replies, own)
+
+
+def _result(
+    pairs: list[Pair], cells: pd.DataFrame, checked: pd.DataFrame, values: np.ndarray, provenance: dict[str, Any]
+) -> PatchSweep:
+    """`values` has, for each pair, the metric of the clean run, the corrupt run, and each checked cell."""
+    clean, corrupt, *patched = values.T
+    gap = clean - corrupt
+    if abs(gap.mean()) <= 1e-5 * max(1, np.abs(values[:, :2]).max()):
+        raise PlanlensError(
+            f"the metric is {clean.mean():.3g} in both runs, so there is no gap: check the prompts and the metric"
+        )
+    tasks = np.array([pair.prompts[CLEAN].labels.get("task_id", key_of(pair.prompts)) for pair in pairs])
+    cells[["value", "effect", "low", "high"]] = np.nan
+    for row, direction, value in zip(checked.index, checked["direction"], patched, strict=True):
+        moved = value - corrupt if direction == "denoise" else clean - value
+        cells.loc[row, ["value", "effect", "low", "high"]] = value.mean(), *ratio_of_sums(moved, gap, tasks, 0)
+    notes = []
+    if "estimate" in cells:
+        cells["estimate"] *= np.where(cells["direction"] == "denoise", 1, -1) / gap.mean()
+        error = (cells["estimate"] - cells["effect"]).abs().max()
+        notes.append(f"{len(checked)} of {len(cells)} cells were patched exactly. The others are first-order estimates")
+        if error > 0.1:
+            notes.append(f"an estimate is off by {error:.2f} of the gap where it was checked: do not trust the others")
+            warn(notes[-1])
+    if len({*np.sign(gap)}) > 1:
+        notes.append("the gap between the clean and the corrupt run differs in sign from pair to pair")
+        warn(notes[-1])
+    return PatchSweep(_named(cells, pairs[0]), float(clean.mean()), float(corrupt.mean()), notes, provenance)
+
+
+def _named(cells: pd.DataFrame, first: Pair) -> pd.DataFrame:
+    """The columns by name. Positions and their tokens are those of the first clean prompt."""
+    columns = cells["column"].to_numpy()
+    cells = cells.rename(columns={"column": first.grid.over})
+    if first.grid.over == "span":
+        names = [Where.parse(place).text for place in first.grid.places]
+        cells["span"] = [f"{names[i]} ({i})" if names.count(names[i]) > 1 else names[i] for i in columns]
+    elif first.grid.over == "position":
+        cells["position"] = np.hstack(first.columns)[CLEAN, columns]
+        cells.insert(3, "token", np.array(first.prompts[CLEAN].tokens)[cells["position"]])
+    return cells
