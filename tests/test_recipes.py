@@ -105,6 +105,14 @@ def test_heads_steering_and_carry_over(recipe):
     assert [line["measure"] for line in carry["rooms"]] == ["all rooms", "unvisited rooms", "revisit"]
 
 
+def test_constraint(recipe):
+    summary = recipe("constraint", "--limit", 3)
+    assert {line["condition"] for line in summary["distance"]} == {"strip", "filler", "shuffle", "swap"}
+    assert 0 < summary["attending_heads"][0]["attention"] < 1
+    assert summary["patching_spans"]["clean"] != summary["patching_spans"]["corrupt"]
+    assert len(summary["patching_heads"]["top"]) == 5
+
+
 def test_companion_live_and_on_logs(recipe, tmp_path):
     summary = recipe("companion", "--limit", 3, "--train", 15, "--pilot", 3, "--layers", 1)
     assert summary["extra_forward_passes"] == 0 and 0 <= summary["auroc"] <= 1 and summary["auroc_text_baseline"] > 0.9

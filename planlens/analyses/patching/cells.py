@@ -58,9 +58,8 @@ class Pair:
         for rows in np.array_split(order, len(runs) * len(self.prompts[0].ids) // _TOKENS_AT_ONCE + 1):
             some = [runs[row].with_labels(episode="sweep") for row in rows]
             clean = [self.prompts[CLEAN].with_labels(episode="sweep")] * len(some)
-            values[rows] = metric(self.model, some, self.metric, read=self.grid.read, reference=clean, progress=False)[
-                "value"
-            ]
+            table = metric(self.model, some, self.metric, read=self.grid.read, reference=clean, progress=False)
+            values[rows] = table["value"]
         return values
 
     def estimated(self, cells: pd.DataFrame) -> np.ndarray:
@@ -70,9 +69,8 @@ class Pair:
             into = INTO[direction]
             options = {"layers": self.grid.layers, "site": self.grid.site, "read": self.grid.read}
             slopes = gradients(self.model, self.prompts[into], self.metric, at=self._at(into), **options).values  # type: ignore[arg-type]
-            effects[direction] = ((self._states[1 - into] - self._states[into]) * slopes).sum(
-                -1
-            )  # [token, layer, head?]
+            change = self._states[1 - into] - self._states[into]
+            effects[direction] = (change * slopes).sum(-1)  # [token, layer], or [token, layer, head]
         values = np.zeros(len(cells))
         for row, (direction, layer, column) in enumerate(cells[["direction", "layer", "column"]].to_numpy()):
             if len(tokens := self._tokens[column]):

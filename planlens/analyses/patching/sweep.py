@@ -64,7 +64,7 @@ class PatchSweep(Result):
     def _fill(self, report: Report) -> None:
         report.text(
             f"The metric is {self.clean:.3g} in the clean run and {self.corrupt:.3g} in the corrupt one. Denoising "
-            "puts clean states into the corrupt run, and noising does the reverse. An effect of 1 crosses the whole gap."
+            "puts clean states into the corrupt run, and noising does the reverse. An effect of 1 is the whole gap."
         )
         directions = self.cells["direction"].unique()
         axes = panels(len(directions), 5.2)

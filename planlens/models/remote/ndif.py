@@ -162,7 +162,8 @@ class Client:
         if missing := re.search(r"No module named '(?!nnsight|torch|transformers)([\w.]+)'", text):
             return JobFailed(
                 f"the server has no module {missing[1]!r}. A hook or a metric that is sent there may use only "
-                f"torch and plain values. If you gave none, install the versions that {self.host}/env lists. It said: {said}"
+                f"torch and plain values. If you gave none, install the versions that {self.host}/env lists. "
+                f"It said: {said}"
             )
         if mentions(r"ModuleNotFoundError|ImportError|deserializ|unpickl|could not be read|mismatch"):
             return self._mismatch(said)
