@@ -70,7 +70,7 @@ def test_the_donor_has_another_task_is_nearest_in_length_and_may_lie_past_the_li
     records = [short_episode(name, plan) for name, plan in plans.items()]
     records[1]["messages"][1] = records[0]["messages"][1]
     line = pl.replay(model, records, conditions=["swap"], limit=1).episodes.iloc[0]
-    assert (line["swap_donor"], line["swap_token_difference"]) == ("y", 1)
+    assert (line["swap_donor"], line["swap_token_difference"]) in [("y", 1), ("z", -1)]
 
 
 def test_with_no_donor_swap_is_skipped_and_said_to_be(model):
@@ -112,5 +112,7 @@ def test_bad_conditions(model, conditions, message):
 
 def test_one_donor_for_most_episodes_is_pointed_out(model):
     records = [short_episode(name, f"Go to shelf {number}.") for number, name in enumerate("abcdefg")]
+    for record in records[1:]:
+        record["messages"][1] = turn("user", "Task: the same for all but the first.")
     with pytest.warns(pl.PlanlensWarning, match="6 of 7 episodes swap in the plan of a"):
         assert "6 of 7" in pl.replay(model, records, conditions=["swap"], layers=[0]).notes[0]

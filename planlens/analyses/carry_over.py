@@ -9,7 +9,7 @@ import pandas as pd
 from einops import rearrange
 
 from planlens import stats
-from planlens.analyses.resuming import resumable
+from planlens.analyses.resuming import donor_rule, resumable
 from planlens.analyses.steps import Step, changed_steps, keys_of, labels_of
 from planlens.conditions import ORIGINAL
 from planlens.edits.kinds import Hide
@@ -150,6 +150,7 @@ def carry_over(
     prompts = step_prompts(
         model, episodes, conditions=["filler", "swap", "strip"], plan=plan, guard_after=guard_after,
         keep_reasoning=keep_reasoning, through="action", limit=limit, seed=seed, progress=progress,
+        donors=donor_rule(folder),
     )  # fmt: skip
     steps = changed_steps(prompts, max_offset)
 

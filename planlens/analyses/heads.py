@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from einops import rearrange
 
-from planlens.analyses.resuming import resumable
+from planlens.analyses.resuming import donor_rule, resumable
 from planlens.analyses.steps import changed_steps, keys_of, labels_of
 from planlens.conditions import ORIGINAL, Conditions
 from planlens.edits import directions
@@ -121,6 +121,7 @@ def attribute_heads(
     prompts = step_prompts(
         model, episodes, conditions=condition or "strip", plan=plan, guard_after=guard_after, need_plan=True,
         keep_reasoning=keep_reasoning, through="prompt", limit=limit, seed=seed, progress=progress,
+        donors=donor_rule(folder),
     )  # fmt: skip
     steps = changed_steps(prompts, max_offset)
     other = prompts.provenance["conditions"][0]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from planlens.conditions.donors import NEAREST, SPREAD
 from planlens.errors import PlanlensError
 from planlens.files import to_json
 from planlens.hashing import digest
@@ -24,6 +25,19 @@ def key_of(prompts: Sequence[StepPrompt], *more: object) -> str:
     episodes = {id(prompt.episode): prompt.episode for prompt in prompts}.values()
     texts = [episode.to_dict() for episode in episodes if episode]
     return digest(texts, *(prompt.ids.tobytes() for prompt in prompts), *more)
+
+
+def donor_rule(folder: Folder) -> str:
+    """The rule for `swap`'s donors that the folder's run was started under. The first release recorded none."""
+    manifest = folder.resumed()
+    if manifest is None:
+        return SPREAD
+    provenance = manifest["provenance"]
+    # `swap` may go by another name, as in conditions={"other": "swap"}, and then the episodes' fields show it.
+    fields = {name for entry in manifest["episodes"] for name in entry.get("fields", ())}
+    conditions = provenance.get("conditions", ())
+    has_swap = any(name == "swap" or f"{name}_donor" in fields for name in conditions)
+    return provenance.get("donors", NEAREST if has_swap else SPREAD)
 
 
 def resumable(

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from planlens.conditions.donors import SPREAD, Plan, choose_donors
 from planlens.episodes.episode import PLAN, Episode, Message
 
 
@@ -24,17 +25,20 @@ class Encoder(Protocol):
 class Pool:
     """The whole input, before any limit or shard, and what is worth working out once for all of it."""
 
-    def __init__(self, episodes: Sequence[Episode], template: Encoder) -> None:
+    def __init__(self, episodes: Sequence[Episode], template: Encoder, rule: str = SPREAD, seed: int = 0) -> None:
         self.episodes = episodes
         self.template = template
+        self._rule = rule
+        self._seed = seed
 
     def plan_tokens(self, episode: Episode) -> int:
         return sum(len(self.template.encode_raw(text, start=False)) for text in episode.texts(PLAN))
 
     @cached_property
-    def plans(self) -> list[tuple[str, str, list[str], int]]:
-        """Each episode's id, task, plan pieces and plan length in tokens."""
-        return [(e.id, e.task, e.texts(PLAN), self.plan_tokens(e)) for e in self.episodes]
+    def donors(self) -> dict[str, Plan]:
+        """The plan that `swap` gives to each episode, by the episode's id."""
+        plans = [Plan(episode, self.plan_tokens(episode)) for episode in self.episodes]
+        return choose_donors(plans, self._rule, self._seed)
 
     @cached_property
     def vocabulary(self) -> list[int]:

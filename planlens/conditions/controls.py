@@ -30,17 +30,11 @@ def strip(episode: Episode, context: Context) -> Episode:
 
 
 def swap(episode: Episode, context: Context) -> Episode:
-    task, own, length = episode.task, episode.texts(PLAN), context._pool.plan_tokens(episode)
-    donors = [
-        (abs(tokens - length), name, tokens, texts)
-        for name, other_task, texts, tokens in context._pool.plans
-        if other_task != task and texts != own and len(texts) == len(own)
-    ]
-    if not donors:
+    donor = context._pool.donors.get(episode.id)
+    if donor is None:
         raise PlanlensError("no other episode has a different task and plan to swap in: add more episodes")
-    _, name, tokens, texts = min(donors)
-    context.record.update(donor=name, token_difference=tokens - length)
-    return episode.with_plan(texts)
+    context.record.update(donor=donor.episode.id, token_difference=donor.tokens - context._pool.plan_tokens(episode))
+    return episode.with_plan(donor.texts)
 
 
 def filler(episode: Episode, context: Context) -> Episode:

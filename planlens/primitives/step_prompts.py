@@ -4,6 +4,7 @@ import re
 from numbers import Integral
 
 from planlens.conditions import BUILT_IN, Conditions, resolve_conditions
+from planlens.conditions.donors import RULES, SPREAD
 from planlens.episodes.io import Source, read_episodes
 from planlens.episodes.plans import PlanChoice, parse_choice
 from planlens.errors import PlanlensError, warn
@@ -29,6 +30,7 @@ def step_prompts(
     limit: int | None = None,
     shard: str | None = None,
     seed: int = 0,
+    donors: str = SPREAD,
     progress: bool = True,
 ) -> StepPrompts:
     """The prompt of every step of every episode, as recorded and under each condition. No weights are loaded.
@@ -48,16 +50,20 @@ def step_prompts(
         limit: Use only the first episodes. Donors for `swap` still come from all of them.
         shard: `"I/N"` uses every Nth episode. I may count from 0 or from 1.
         seed: Seeds the conditions, together with each episode's id.
+        donors: How `swap` chooses. `"spread"` uses the plans that are about as near in length evenly. `"nearest"`
+            breaks ties by id, and gives the prompts of a run that the first release started.
     """
     parse_choice(plan)
     check_count("limit", limit, 1)
     check_count("guard_after", guard_after, 0)
+    if donors not in RULES:
+        raise PlanlensError(f"donors must be {' or '.join(map(repr, RULES))}, not {donors!r}")
     number, shards = parse_shard(shard)
     named = resolve_conditions(conditions)
     on_the_plan = {condition for name, condition in BUILT_IN.items() if name != "no_reasoning"}
     need_plan = need_plan or any(condition in on_the_plan for condition in named.values())
     reach = None if through is None else Where.parse(through)
-    options = Options(named, prefill, plan, guard_after, need_plan, keep_reasoning, reach, fit_window, seed)
+    options = Options(named, prefill, plan, guard_after, need_plan, keep_reasoning, reach, fit_window, seed, donors)
 
     model = load_model(model, lazy=True)
     episodes = read_episodes(episodes)
@@ -74,6 +80,8 @@ def step_prompts(
         raise PlanlensError("no episode can be replayed.\n" + "\n".join(reasons[:3]) + more)
 
     settings = {"conditions": list(named), "keep_reasoning": bool(keep_reasoning), "guard_after": guard_after}
+    if BUILT_IN["swap"] in named.values():
+        settings["donors"] = donors
     made = StepPrompts(rows, entries, settings | {"seed": seed})
     for note in made.notes:
         warn(note)

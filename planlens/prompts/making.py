@@ -37,6 +37,7 @@ class Options:
     through: Where | None
     fit_window: bool
     seed: int
+    donors: str
 
 
 class PromptMaker:
@@ -58,7 +59,7 @@ class PromptMaker:
                     self._episodes[index] = move_plan_to_guard(self._episodes[index], options.guard_after)
             except PlanlensError as error:
                 self._faults[index] = str(error)
-        self._pool = Pool([self._episodes[index] for index in planned], template)
+        self._pool = Pool([self._episodes[index] for index in planned], template, options.donors, options.seed)
 
     def make(self, index: int) -> tuple[Entry, list[StepPrompt]]:
         """One episode's entry and its prompts, by step and then by condition. It has none if it is left out."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from planlens.conditions.donors import NEAREST
 from planlens.hashing import digest
 
 _REPLAY = ("conditions", "layers", "site", "read", "behaviour", "keep_reasoning", "guard_after", "seed")
@@ -16,6 +17,8 @@ def identity(provenance: Mapping[str, Any], settings_only: bool = False) -> dict
     """
     model = {*_MODEL} - {"revision"} if provenance.get("weights") else {*_MODEL, "model"}
     values = {key: provenance.get(key) for key in {*_REPLAY, *(() if settings_only else model)}}
+    if provenance.get("donors", NEAREST) != NEAREST:  # the first release named its files without its rule
+        values["donors"] = provenance["donors"]
     return {key: digest(value) for key, value in (values | provenance.get("settings", {})).items()}
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 
 from planlens.analyses.replay.run import REPLIES
 from planlens.conditions import BUILT_IN, ORIGINAL, Conditions, resolve_conditions
+from planlens.conditions.donors import SPREAD
 from planlens.episodes.io import Source, read_episodes
 from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError, PlanlensWarning, warn
@@ -89,9 +90,10 @@ class Replayed:
 class Design:
     """It checks every argument and episode, and tells the user what is left out. No weights are loaded."""
 
-    def __init__(self, model: Model, episodes: Source, settings: Settings) -> None:
+    def __init__(self, model: Model, episodes: Source, settings: Settings, donors: str = SPREAD) -> None:
         self._model = model
         self._settings = settings
+        self._donors = donors
         self._layers = model.layers(settings.site, settings.layers)
         self._input = read_episodes(episodes)
         prompts = self._prompts(settings.limit, settings.shard)
@@ -117,6 +119,8 @@ class Design:
         provenance |= {"behaviour": bool(settings.behaviour), "keep_reasoning": bool(settings.keep_reasoning)}
         provenance |= {"conditions": list(resolve_conditions(settings.conditions)), "layers": self._layers}
         provenance["read"] = Where.parse(settings.read).text
+        if BUILT_IN["swap"] in resolve_conditions(settings.conditions).values():
+            provenance["donors"] = self._donors
         texts = (digest(episode.to_dict()) for episode in self._input)
         manifest = {
             "provenance": provenance,
@@ -135,7 +139,7 @@ class Design:
         settings = self._settings
         names = ("conditions", "plan", "guard_after", "keep_reasoning", "fit_window", "seed", "progress")
         through = "reply" if Where.parse(settings.read).needs_reply else "action" if settings.behaviour else "prompt"
-        options = {name: getattr(settings, name) for name in names}
+        options = {name: getattr(settings, name) for name in names} | {"donors": self._donors}
         return step_prompts(
             self._model, self._input, need_plan=True, through=through, limit=limit, shard=shard, **options
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from planlens.analyses.replay.run import REPLAY, REPLIES, Run, load_run
+from planlens.conditions.donors import SPREAD
 from planlens.errors import PlanlensError
 from planlens.files import PathLike
 from planlens.storage.folder import Folder
@@ -24,6 +25,12 @@ def merge_runs(shards: Iterable[PathLike], out: PathLike, *, overwrite: bool = F
         manifest = run._manifest
         number, count = manifest["shard"]
         changed = differences(first["provenance"], manifest["provenance"])
+        if changed == ["donors"]:
+            earlier = paths[0] if manifest["provenance"].get("donors") == SPREAD else path
+            raise PlanlensError(
+                f"{path} and {paths[0]} chose swap's donors by different rules, since an earlier release started "
+                f"{earlier}: run that shard again with --overwrite or overwrite=True, then merge"
+            )
         if manifest["selection"] != first["selection"]:
             changed.append("input")
         if count != first["shard"][1]:

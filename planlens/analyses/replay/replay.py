@@ -7,6 +7,7 @@ import numpy as np
 
 from planlens.analyses.replay.design import Design, Replayed, Settings
 from planlens.analyses.replay.run import REPLAY, REPLIES, Run
+from planlens.analyses.resuming import donor_rule
 from planlens.conditions import DEFAULT_CONDITIONS, ORIGINAL, Conditions
 from planlens.episodes.io import Source
 from planlens.episodes.plans import PlanChoice
@@ -59,7 +60,7 @@ def replay(
     settings = Settings.of(locals())
     folder = Folder(out, REPLAY, overwrite).check()
     model = load_model(model, lazy=True)
-    design = Design(model, episodes, settings)
+    design = Design(model, episodes, settings, donor_rule(folder))
     manifest = design.manifest()
     parts = Parts(folder, manifest)
 
