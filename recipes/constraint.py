@@ -26,7 +26,7 @@ def main(args: argparse.Namespace) -> None:
     if bool(args.files) != bool(args.rule) or args.plan:
         raise pl.PlanlensError("with your own logs, name the rule with --rule: tag:NAME or regex:PATTERN")
     model = common.load(args)
-    limit = args.limit or (4 if args.quick else 24)
+    limit = args.limit or (3 if args.quick else 18)
     episodes = pl.read_episodes(args.files) if args.files else with_rules(max(limit, 2))
     place = {"plan": args.rule or "tag:rule", "limit": limit, "fit_window": args.fit_window}
     report = pl.Report("A rule in the system prompt")
@@ -35,7 +35,8 @@ def main(args: argparse.Namespace) -> None:
         args, episodes, args.out / "replay", 0, model, conditions=CONTROLS, behaviour=True, guard_after=None, **place
     )
     common.describe(report, run)
-    prompts = pl.step_prompts(model, episodes, conditions=CONTROLS, prefill="" if args.files else QUESTION, **place)
+    asking = {} if args.files else {"prefill": QUESTION, "through": "prompt"}
+    prompts = pl.step_prompts(model, episodes, conditions=CONTROLS, **asking, **place)
     summary = {"model": model.name, "episodes": len(run.episodes)}
     summary |= fading(model, run, prompts, bool(args.files), report)
     summary |= reading(model, prompts, report)
@@ -55,6 +56,10 @@ def with_rules(count: int) -> list[pl.Episode]:
 
 def colour_of(prompt: Any) -> str:
     return " " + prompt.episode.plan.split()[-2]
+
+
+def colour_token(prompt: Any) -> int:
+    return int(prompt.with_reply(colour_of(prompt)).reply_ids[0])
 
 
 def fading(model: Any, run: pl.Run, prompts: Any, recorded: bool, report: pl.Report) -> dict[str, Any]:
@@ -105,7 +110,7 @@ def patching(args: argparse.Namespace, model: Any, prompts: Any, report: pl.Repo
     control = "filler" if args.files else "swap"
     usable = [some for some in steps.values() if control in some[-1]]
     usable = [some for some in usable if len(some[-1][control].ids) == len(some[-1]["original"].ids)]
-    usable = usable[: args.patched or (2 if args.quick else 8)]
+    usable = usable[: args.patched or (2 if args.quick else 6)]
     early, late, changed = (
         [some[i][name] for some in usable] for i, name in [(0, "original"), (-1, "original"), (-1, control)]
     )
@@ -113,7 +118,7 @@ def patching(args: argparse.Namespace, model: Any, prompts: Any, report: pl.Repo
         raise pl.PlanlensError(f"no episode keeps its length under {control}, so there is nothing to patch")
     metric: Any = "logprob"
     if not args.files:
-        metric = [pl.LogitDiff(colour_of(ours), colour_of(theirs)) for ours, theirs in zip(late, changed, strict=True)]
+        metric = [pl.LogitDiff(*map(colour_token, pair)) for pair in zip(late, changed, strict=True)]
     layers = range(0, model.n_layers, 3 if args.quick else 1)
     sweeps = {
         "spans": (changed, late, {"spans": ["span:plan", "last"], "layers": layers}, f"the last step under {control}"),
@@ -138,5 +143,5 @@ def patching(args: argparse.Namespace, model: Any, prompts: Any, report: pl.Repo
 if __name__ == "__main__":
     parser = common.parser(__doc__)
     parser.add_argument("--rule", help="which text is the rule: tag:NAME or regex:PATTERN")
-    parser.add_argument("--patched", type=int, help="episodes in the patching sweeps (default 8)")
+    parser.add_argument("--patched", type=int, help="episodes in the patching sweeps (default 6)")
     common.run(main, parser)
