@@ -39,7 +39,7 @@ TOPICS = {
     "Patching sweeps": ("analyses.patching", "report.circuit"),
     "The companion": ("companion", "analyses.companions"),
     "The audit": ("analyses.audit",),
-    "Reports and errors": ("report.page", "report.plots", "errors"),
+    "Reports and errors": ("report.latex", "report.page", "report.plots", "errors"),
 }
 
 

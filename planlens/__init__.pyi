@@ -65,6 +65,7 @@ from .report.causal_plots import (
     plot_steering as plot_steering,
 )
 from .report.circuit_plots import plot_logit_lens as plot_logit_lens, plot_sweep as plot_sweep
+from .report.latex import to_latex as to_latex
 from .report.page import Report as Report
 from .report.plots import plot_decay as plot_decay, plot_heatmap as plot_heatmap, plot_layers as plot_layers
 from .storage.activations import Activations as Activations, load_activations as load_activations

@@ -1,6 +1,6 @@
 """Paired differences between two sets of states."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,10 @@ By = str | Sequence[str] | None
 
 @dataclass(frozen=True, repr=False)
 class PairedDiff:
-    """`distances` has a line for each row and layer. `vectors` holds the differences, a − b."""
+    """`distances` has a line for each row and layer. `vectors` holds the differences, a − b.
+
+    `distance` is 1 − cosine, which hides a change of norm. `euclidean` is ‖a − b‖, and `relative` is ‖a − b‖ / ‖a‖.
+    """
 
     distances: pd.DataFrame
     vectors: Activations
@@ -25,7 +28,7 @@ class PairedDiff:
 
 
 def paired_diff(a: Activations, b: Activations, on: By = None) -> PairedDiff:
-    """Distances (1 − cosine) and difference vectors between the matching rows of `a` and `b`.
+    """Distances (1 − cosine, Euclidean, relative to `a`) and difference vectors between the matching rows of `a` and `b`.
 
     Rows match on the columns `on`: by default `episode` and `step`, or else `row`.
     """
@@ -39,7 +42,7 @@ def paired_diff(a: Activations, b: Activations, on: By = None) -> PairedDiff:
     x, y, rows = a.values[ours], b.values[theirs], a.rows.iloc[ours]
     if "condition" in rows and "condition" in b.rows:
         rows = rows.assign(condition=b.rows["condition"].to_numpy()[theirs])
-    table = by_layer(rows, a.layers, cosine_distance(x, y))
+    table = by_layer(rows, a.layers, all_distances(x, y))
     return PairedDiff(table, Activations(x - y, rows, a.layers, a.site, a.provenance))
 
 
@@ -76,11 +79,24 @@ def cosine_distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return distances
 
 
-def by_layer(rows: pd.DataFrame, layers: Sequence[Layer], distances: np.ndarray) -> pd.DataFrame:
-    """`[row, layer]` distances as a long table."""
+def all_distances(a: np.ndarray, b: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns of `PairedDiff.distances`, for each `[row, layer]`, in float64."""
+    cosine = cosine_distance(a, b)  # first, since it refuses a state whose norm is zero
+    euclidean = np.empty(a.shape[:2])
+    norms = np.empty(a.shape[:2])
+    for row in range(len(a)):
+        x, y = (side[row].reshape(a.shape[1], -1).astype(np.float64) for side in (a, b))
+        euclidean[row] = np.linalg.norm(x - y, axis=-1)
+        norms[row] = np.linalg.norm(x, axis=-1)
+    return {"distance": cosine, "euclidean": euclidean, "relative": euclidean / norms}
+
+
+def by_layer(rows: pd.DataFrame, layers: Sequence[Layer], measures: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    """A long table, with a column for each `[row, layer]` array."""
     table = rows.iloc[np.repeat(np.arange(len(rows)), len(layers))].reset_index(drop=True)
     kind = int if all(isinstance(layer, int) for layer in layers) else object
-    return table.assign(layer=np.tile(np.array(layers, dtype=kind), len(rows)), distance=distances.ravel())
+    columns = {name: values.ravel() for name, values in measures.items()}
+    return table.assign(layer=np.tile(np.array(layers, dtype=kind), len(rows)), **columns)
 
 
 def column_names(by: By) -> list[str]:

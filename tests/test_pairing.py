@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from helpers import ROOT
 from scipy import stats
-from scipy.spatial.distance import cosine
+from scipy.spatial.distance import cosine, euclidean
 
 import planlens as pl
 
@@ -50,6 +51,33 @@ def test_paired_diff_matches_rows_by_label_and_equals_scipy():
     expected = [cosine(a.values[i, layer], b.values[j, layer]) for i, j in [(0, 1), (2, 0)] for layer in (0, 1)]
     np.testing.assert_allclose(diff.distances["distance"], expected)
     np.testing.assert_allclose(diff.vectors.values, a.values[[0, 2]] - b.values[[1, 0]])
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 5), (3, 2, 4, 5)])
+def test_euclidean_and_relative_distances_equal_scipy(shape):
+    a, b = np.random.default_rng(1).normal(size=(2, *shape)).astype(np.float32)
+    table = pl.paired_diff(pl.Activations(a), pl.Activations(b)).distances
+    pairs = list(zip(a.reshape(6, -1), b.reshape(6, -1), strict=True))
+    np.testing.assert_allclose(table["euclidean"], [euclidean(x, y) for x, y in pairs], rtol=1e-6)
+    np.testing.assert_allclose(table["relative"], [euclidean(x, y) / np.linalg.norm(x) for x, y in pairs], rtol=1e-6)
+
+
+def test_a_change_of_norm_alone_shows_in_the_relative_distance():
+    table = pl.paired_diff(pl.Activations([[3.0, 4.0]]), pl.Activations([[12.0, 16.0]])).distances
+    assert table[["distance", "euclidean", "relative"]].to_numpy().tolist() == [[0.0, 15.0, 3.0]]
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_runs_euclidean_and_relative_distances_equal_numpy(model, episodes, released):
+    run = pl.load_run(ROOT / "tests/stored/v1/run") if released else pl.replay(model, episodes)
+    signal = run.signal.query("condition == 'strip'")
+    for table, first in [(signal, "original"), (run.compare("filler", "strip"), "filler")]:
+        a, b = (run.activations(condition).values for condition in (first, "strip"))
+        gaps = np.linalg.norm(a - b, axis=-1)
+        np.testing.assert_allclose(table["euclidean"], gaps.ravel(), rtol=1e-5)
+        np.testing.assert_allclose(table["relative"], (gaps / np.linalg.norm(a, axis=-1)).ravel(), rtol=1e-5)
+    curve = pl.decay(run, value="relative").set_index(["condition", "offset"])
+    assert curve.loc[("strip", 1), "mean"] == pytest.approx(signal.query("offset == 1")["relative"].mean())
 
 
 def test_paired_diff_refuses_what_it_cannot_pair():

@@ -49,7 +49,7 @@ def _table(signal: Any, by: By, layers: Layers, value: str) -> pd.DataFrame:
     """The checked table behind a run, a paired diff or a DataFrame, with the fields that `by` names."""
     table = getattr(signal, "distances", signal)
     if hasattr(type(signal), "signal"):  # a run
-        table = signal.signal if value == "distance" else signal.behaviour
+        table = signal.signal if value in ("distance", "euclidean", "relative") else signal.behaviour
         fields = signal.episodes.set_index("episode")
         table = table.assign(**{n: table["episode"].map(column(fields, n)) for n in column_names(by) if n not in table})
     if not isinstance(table, pd.DataFrame):

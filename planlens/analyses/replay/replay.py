@@ -15,7 +15,7 @@ from planlens.errors import warn
 from planlens.files import PathLike, guarding_inputs, to_json
 from planlens.layers import Layers
 from planlens.models.load import ModelLike, load_model
-from planlens.pairing import cosine_distance
+from planlens.pairing import all_distances, cosine_distance
 from planlens.primitives.measurement import Measured
 from planlens.prompts.where import Place
 from planlens.storage.folder import Folder
@@ -96,18 +96,20 @@ def replay(
 
 
 def _part(episode: Replayed, measured: Measured, again: np.ndarray | None) -> Part:
-    """`states` has each distinct prompt once, `distances` each row, and `noise` the state that was computed twice."""
+    """`states` has each distinct prompt once, and `noise` the state computed twice. The others have each row."""
     states = measured.states.values[episode.prompt_rows]
     scores = measured.scores.iloc[episode.prompt_rows].fillna({"logprob": 0.0}).to_dict("records")
     originals = {row["step"]: row["prompt"] for row in episode.rows if row["condition"] == ORIGINAL}
     rows = []
-    distances = []
     for row in episode.rows:
         score = scores[row["prompt"]]
         rows.append(row | {"action_tokens": score["tokens"], "logprob": score["logprob"], "kl": score["kl"]})
-        distances.append(cosine_distance(states[[originals[row["step"]]]], states[[row["prompt"]]]))
+    before = states[[originals[row["step"]] for row in rows]]
+    after = states[[row["prompt"] for row in rows]]
+    measures = all_distances(before, after)
+    distances = measures.pop("distance")
     noise = np.empty((0, states.shape[1]))
     if episode.noise_row and again is not None:
         noise = cosine_distance(states[[episode.noise_row["prompt"]]], again)
-    header = {"rows": rows, "noise_step": episode.noise_row and episode.noise_row["step"]}
-    return Part(header, {"states": states, "distances": np.concatenate(distances), "noise": noise})
+    header = {"rows": rows, "noise_step": episode.noise_row and episode.noise_row["step"], "has_euclidean": True}
+    return Part(header, {"states": states, "distances": distances, "noise": noise, **measures})

@@ -12,7 +12,7 @@ from planlens.conditions import ORIGINAL
 from planlens.errors import PlanlensError, warn
 from planlens.files import PathLike
 from planlens.layers import Layer, Layers, describe_layers, pick_layers
-from planlens.pairing import by_layer, cosine_distance
+from planlens.pairing import all_distances, by_layer
 from planlens.prompts.table import collect_notes
 from planlens.report.result import Result
 from planlens.storage.activations import Activations
@@ -26,6 +26,7 @@ _TABLES = ("signal.csv", "episodes.csv", "decay.csv", "behaviour.csv")
 REPLAY = Kind("run", "Plan decay report", (*_TABLES, *figures("decay", "layers", "heatmap", "behaviour")))
 REPLIES = {"replies": "template"}  # in a manifest. The first release lacks it: see prompts/first_release.py
 _SIGNAL = ["episode", "step", "offset", "condition", "layer", "distance", "token_difference", "task_id"]
+_SIGNAL += ["euclidean", "relative"]  # last, so that the first release's columns keep their places
 _BEHAVIOUR = ["episode", "step", "offset", "condition", "action_tokens", "logprob", "delta_logprob", "kl", "task_id"]
 
 
@@ -56,7 +57,8 @@ class Run(Result):
     def signal(self) -> pd.DataFrame:
         """The distance from the unchanged episode, for each episode, step, condition and layer.
 
-        Before the plan it is zero by construction. A later step whose prompt a condition leaves as it
+        `distance` is 1 − cosine, `euclidean` is the norm of the difference, and `relative` is that over the original's
+        norm. Before the plan they are zero by construction. A later step whose prompt a condition leaves as it
         was has no line. `token_difference` is the condition's prompt length less the original's.
         """
         tables = []
@@ -64,11 +66,19 @@ class Run(Result):
             original = {row["step"]: row for row in part.header["rows"] if row["condition"] == ORIGINAL}
             kept = [i for i, row in enumerate(part.header["rows"]) if row["condition"] != ORIGINAL]
             pairs = [(original[part.header["rows"][i]["step"]], part.header["rows"][i]) for i in kept]
-            tables.append(self._distances(entry, pairs, part.array("distances")[kept]))
+            if part.header.get("has_euclidean"):
+                measures = {name: part.array(name)[kept] for name in ("euclidean", "relative")}
+            else:  # the first release stored only the cosine's distance
+                measures = _from_states(part, pairs)
+            measures["distance"] = part.array("distances")[kept]
+            tables.append(self._distances(entry, pairs, measures))
         return _stacked(tables, _SIGNAL)
 
     def compare(self, a: str, b: str) -> pd.DataFrame:
-        """A table like `signal` for any two conditions, such as `compare("filler", "strip")`."""
+        """A table like `signal` for any two conditions, such as `compare("filler", "strip")`.
+
+        `relative` is over the norm of the state under `a`.
+        """
         self._require(a, b)
         tables = []
         for entry, part in self._each():
@@ -76,9 +86,7 @@ class Run(Result):
             pairs = [(first[r["step"]], r) for r in part.header["rows"] if r["condition"] == b and r["step"] in first]
             pairs = [(x, y) for x, y in pairs if x["prompt"] != y["prompt"] or x["offset"] < 1]
             if any(x["offset"] >= 1 for x, _ in pairs):
-                states = part.array("states")
-                left, right = (states[[pair[side]["prompt"] for pair in pairs]] for side in (0, 1))
-                tables.append(self._distances(entry, pairs, cosine_distance(left, right)))
+                tables.append(self._distances(entry, pairs, _from_states(part, pairs)))
         if not tables:
             raise PlanlensError(f"{a} and {b} differ in no token of any step that both have: compare others")
         return _stacked(tables, _SIGNAL).assign(condition=f"{a} vs {b}")
@@ -122,7 +130,7 @@ class Run(Result):
             by_layer(
                 pd.DataFrame([{"episode": entry["id"], "step": part.header["noise_step"]}]),
                 self.layers,
-                part.array("noise"),
+                {"distance": part.array("noise")},
             )
             for entry, part in self._each()
             if part.header["noise_step"] is not None
@@ -200,14 +208,14 @@ class Run(Result):
             if name != ORIGINAL and name not in self.conditions:
                 raise PlanlensError(f"this run has no {name!r}: choose among {ORIGINAL}, {', '.join(self.conditions)}")
 
-    def _distances(self, entry: dict[str, Any], pairs: list[Any], distances: np.ndarray) -> pd.DataFrame:
+    def _distances(self, entry: dict[str, Any], pairs: list[Any], measures: Mapping[str, np.ndarray]) -> pd.DataFrame:
         rows = [
             {key: b[key] for key in ("step", "offset", "condition")}
             | {"token_difference": b["tokens"] - a["tokens"]}
             | _labels(entry)
             for a, b in pairs
         ]
-        return by_layer(pd.DataFrame(rows), self.layers, distances)
+        return by_layer(pd.DataFrame(rows), self.layers, measures)
 
 
 def load_run(path: PathLike) -> Run:
@@ -220,6 +228,13 @@ def load_run(path: PathLike) -> Run:
     if missing := len(manifest["episodes"]) - len(parts):
         warn(f"{path} is unfinished, with {missing} episodes still to compute: run the same replay again")
     return Run(manifest, parts)
+
+
+def _from_states(part: Part, pairs: list[Any]) -> dict[str, np.ndarray]:
+    """Every distance between the two rows of each pair."""
+    states = part.array("states")
+    left, right = (states[[pair[side]["prompt"] for pair in pairs]] for side in (0, 1))
+    return all_distances(left, right)
 
 
 def _labels(entry: dict[str, Any]) -> dict[str, Any]:
