@@ -1,72 +1,186 @@
-"""Intervals that resample whole groups of episodes."""
+"""Intervals over whole tasks, and paired tests. benchmarks/interval_coverage.py measures every interval here."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
+
+Bounds = tuple[float, float]  # the least and the most that a statistic can be
+UNBOUNDED = (-np.inf, np.inf)
+LEAST_TASKS = 10  # for a score, such as an AUROC. A mean needs two.
+_RESAMPLES = 2000
+_ONE_TASK = "there is only one task"
+_NO_SPREAD = "every task gives the same value, which does not show how much another could differ"
+
+
+class Estimate(tuple[float, float, float]):
+    """A value and the ends of its 95% interval. Where the ends are NaN, `withheld` says why."""
+
+    withheld: str
+
+    def __new__(cls, value: float, low: float = np.nan, high: float = np.nan, withheld: str = "") -> Self:
+        estimate = super().__new__(cls, (float(value), float(low), float(high)))
+        estimate.withheld = withheld
+        return estimate
+
+    def columns(self, name: str) -> dict[str, Any]:
+        """As part of a table's line, with the value under `name`."""
+        return dict(zip((name, "low", "high", "withheld"), (*self, self.withheld), strict=True))
+
+    def within(self, bounds: Bounds) -> "Estimate":
+        """With the interval cut to what the statistic can be."""
+        low, high = np.clip(self[1:], *bounds)
+        return Estimate(self[0], low, high, self.withheld)
+
+    def __getnewargs__(self) -> tuple[float, ...]:  # for `copy`, which otherwise passes the tuple as one argument
+        return tuple(self)
 
 
 class Resamples:
     """Bootstrap draws of groups. A statistic takes how often each group counts, as `[resample, group]`."""
 
-    def __init__(self, groups: int, seed: int, resamples: int = 2000) -> None:
-        draws = np.random.default_rng(seed).multinomial(groups, np.full(groups, 1 / groups), size=resamples)
-        left_out = 1 - np.eye(groups) if groups <= resamples else np.ones((1, groups))  # no skew to speak of
-        self._groups, self._resamples = groups, resamples
-        self._counts = np.vstack([np.ones(groups), draws, left_out])
+    def __init__(self, groups: int, seed: int, resamples: int = _RESAMPLES) -> None:
+        blocks = min(groups, resamples)  # of more groups than that, the jackknife leaves out several at a time
+        left_out = np.arange(groups) % blocks != np.arange(blocks)[:, None]
+        self._groups = groups
+        self._resamples = resamples
+        self._counts = np.vstack([np.ones(groups), _draws(groups, seed, resamples), left_out])
 
-    def estimate(self, statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[float, float, float]:
-        """The statistic and its 95% interval: BCa, widened for few groups as Student's t is against the normal."""
+    def estimate(self, statistic: Callable[[np.ndarray], np.ndarray], bounds: Bounds = UNBOUNDED) -> Estimate:
+        """The statistic, with an interval that holds both the BCa interval and the jackknife's Student interval."""
         with np.errstate(divide="ignore", invalid="ignore"):
             (value,), samples, jackknife = np.split(statistic(self._counts), [1, 1 + self._resamples])
-        samples, jackknife = samples[np.isfinite(samples)], jackknife[np.isfinite(jackknife)]
         if not np.isfinite(value):
-            return np.nan, np.nan, np.nan
-        if self._groups < 2 or not len(samples):
-            return float(value), np.nan, np.nan
-        below = ((samples < value).sum() + (samples <= value).sum() + 1) / (2 * len(samples) + 2)
-        influence = jackknife.mean() - jackknife if len(jackknife) else np.zeros(1)
-        skew = (influence**3).sum() / (6 * (influence**2).sum() ** 1.5) if (influence**3).any() else 0.0
-        bias = special.ndtri(below)
-        edge = np.sqrt(self._groups / (self._groups - 1)) * special.stdtrit(self._groups - 1, 0.975)
-        ends = bias + np.array([-edge, edge])
-        low, high = np.quantile(samples, special.ndtr(bias + ends / np.maximum(1 - skew * ends, 1e-6)))
-        return float(value), float(low), float(high)
+            return Estimate(np.nan)
+        if self._groups < LEAST_TASKS:
+            return Estimate(value, withheld=f"this interval needs at least {LEAST_TASKS} tasks")
+        if np.isfinite(samples).mean() < 0.99 or not np.isfinite(jackknife).all():
+            return Estimate(value, withheld="too few tasks have the cases that this is measured on")
+        if _is_constant(jackknife):
+            return Estimate(value, withheld=_NO_SPREAD)
+        ends = [*_bca(value, samples[np.isfinite(samples)], jackknife), *_student(value, jackknife, bounds)]
+        return Estimate(value, min(ends), max(ends)).within(bounds)
 
 
-def ratio_of_sums(top: np.ndarray, bottom: np.ndarray, groups: np.ndarray, seed: int) -> tuple[float, float, float]:
-    """`sum(top) / sum(bottom)` with its interval, which one group alone cannot give."""
+def ratio_of_sums(top: np.ndarray, bottom: np.ndarray, groups: np.ndarray, seed: int) -> Estimate:
+    """`sum(top) / sum(bottom)`, with an interval that holds both the jackknife's and the bootstrap-t interval."""
     codes = np.unique(groups, return_inverse=True)[1]
-    tops, bottoms = np.bincount(codes, top), np.bincount(codes, bottom)
-    return Resamples(len(tops), seed).estimate(lambda counts: (counts @ tops) / (counts @ bottoms))
+    tops = np.bincount(codes, top)
+    bottoms = np.bincount(codes, bottom)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value = tops.sum() / bottoms.sum()
+        jackknife = (tops.sum() - tops) / (bottoms.sum() - bottoms)
+    if not np.isfinite(value):
+        return Estimate(np.nan)
+    if len(tops) < 2:
+        return Estimate(value, withheld=_ONE_TASK)
+    if not _is_away_from_zero(bottoms):
+        return Estimate(value, withheld="the ratio's denominator cannot be told from zero")
+    if _is_constant(jackknife):
+        return Estimate(value, withheld=_NO_SPREAD)
+    ends = [*_student(value, jackknife, UNBOUNDED)]
+    if len(tops) >= 5:  # of fewer, many draws hold one task alone
+        ends += _bootstrap_t(value, tops, bottoms, seed)
+    return Estimate(value, min(ends), max(ends))
 
 
-def wilson(hits: float, count: int) -> tuple[float, float, float]:
-    """A share with its 95% interval, which unlike a bootstrap's is not empty at 0 or 1."""
-    share, z2 = hits / count, special.ndtri(0.975) ** 2 / count
-    centre, half = share + z2 / 2, np.sqrt(z2 * share * (1 - share) + z2**2 / 4)
-    return share, max(0.0, float((centre - half) / (1 + z2))), min(1.0, float((centre + half) / (1 + z2)))
-
-
-def mean_of_tasks(means: np.ndarray, seed: int) -> tuple[float, float, float]:
+def mean_of_tasks(means: np.ndarray, seed: int) -> Estimate:
     """The mean of one value a task, with its interval."""
     if not len(means):
-        return np.nan, np.nan, np.nan
-    return ratio_of_sums(means, np.ones(len(means)), np.arange(len(means)), seed)
+        return Estimate(np.nan)
+    return ratio_of_sums(np.sort(means), np.ones(len(means)), np.arange(len(means)), seed)
 
 
-def rate_of_tasks(rates: np.ndarray, seed: int) -> tuple[float, float, float]:
-    """As `mean_of_tasks`, by Wilson's method where each task is all success or all failure."""
-    return (
-        wilson(rates.sum(), len(rates)) if len(rates) and np.isin(rates, (0, 1)).all() else mean_of_tasks(rates, seed)
-    )
+def rate_of_tasks(rates: np.ndarray) -> Estimate:
+    """The mean of one rate a task. Where each is 0 or 1, the interval is Clopper and Pearson's."""
+    if not len(rates) or not np.isin(rates, (0, 1)).all():
+        return bounded_mean(rates, (0, 1))
+    hits = rates.sum()
+    misses = len(rates) - hits
+    low = special.betaincinv(hits, misses + 1, 0.025) if hits else 0
+    high = special.betaincinv(hits + 1, misses, 0.975) if misses else 1
+    return Estimate(rates.mean(), low, high)
+
+
+def bounded_mean(means: np.ndarray, bounds: Bounds) -> Estimate:
+    """Student's interval after adding a task at each bound, so that it has width even if all tasks agree.
+
+    For a difference of paired shares, that is Bonett and Price's adjustment.
+    """
+    if not len(means):
+        return Estimate(np.nan)
+    padded = np.r_[means, bounds]
+    half = special.stdtrit(len(padded) - 1, 0.975) * padded.std(ddof=1) / np.sqrt(len(padded))
+    return Estimate(means.mean(), padded.mean() - half, padded.mean() + half).within(bounds)
+
+
+def withheld_notes(reasons: Iterable[str]) -> list[str]:
+    """A note for each reason in a table's `withheld` column, with the number of intervals that it applies to."""
+    counts = Counter(reason for reason in reasons if reason)
+    return [
+        f"{count} {'interval is' if count == 1 else 'intervals are'} withheld: {reason}"
+        for reason, count in counts.items()
+    ]
+
+
+def _draws(groups: int, seed: int, resamples: int) -> np.ndarray:
+    return np.random.default_rng(seed).multinomial(groups, np.full(groups, 1 / groups), size=resamples).astype(float)
+
+
+def _is_constant(values: np.ndarray) -> bool:
+    return bool(np.ptp(values) <= 1e-12 * np.abs(values).max())
+
+
+def _is_away_from_zero(values: np.ndarray) -> bool:
+    if (values > 0).all() or (values < 0).all():
+        return True
+    error = values.std(ddof=1) / np.sqrt(len(values))
+    return bool(abs(values.mean()) > special.stdtrit(len(values) - 1, 0.975) * error)
+
+
+def _student(value: float, jackknife: np.ndarray, bounds: Bounds) -> np.ndarray:
+    """Few tasks cannot show a skew, so the level rises from 95% with very many tasks to 99% with five or fewer."""
+    count = len(jackknife)
+    tail = max(0.005, 0.025 - 0.1 / count)
+    error = np.sqrt((count - 1) * jackknife.var())
+    steps = special.stdtrit(count - 1, 1 - tail) * error * np.array([-1, 1])
+    # A score is skewed away from a bound that it is near: take the steps on the log of the gap as well.
+    gaps = [(bound, value - bound) for bound in bounds if np.isfinite(bound) and value != bound]
+    skewed = [bound + gap * np.exp(min(steps[1] / abs(gap), 3)) for bound, gap in gaps]
+    return np.r_[value + steps, skewed]
+
+
+def _bootstrap_t(value: float, tops: np.ndarray, bottoms: np.ndarray, seed: int) -> list[float]:
+    counts = np.vstack([np.ones(len(tops)), _draws(len(tops), seed, _RESAMPLES)])
+    left = tops - value * bottoms
+    totals = counts @ bottoms
+    with np.errstate(divide="ignore", invalid="ignore"):
+        shifts = counts @ left / totals
+        squares = counts @ left**2 - 2 * shifts * (counts @ (left * bottoms)) + shifts**2 * (counts @ bottoms**2)
+        errors = np.sqrt(squares) / np.abs(totals)
+        pivots = (shifts / errors)[squares > 1e-12 * squares[0]]  # a draw of equal tasks has no error
+    return list(value - errors[0] * np.quantile(pivots[np.isfinite(pivots)], [0.975, 0.025]))
+
+
+def _bca(value: float, samples: np.ndarray, jackknife: np.ndarray) -> np.ndarray:
+    """Widened for few groups as Student's t is against the normal."""
+    count = len(jackknife)
+    below = ((samples < value).sum() + (samples <= value).sum() + 1) / (2 * len(samples) + 2)
+    influence = jackknife.mean() - jackknife
+    skew = (influence**3).sum() / (6 * (influence**2).sum() ** 1.5)
+    bias = special.ndtri(below)
+    edge = np.sqrt(count / (count - 1)) * special.stdtrit(count - 1, 0.975)
+    ends = bias + np.array([-edge, edge])
+    return np.quantile(samples, special.ndtr(bias + ends / np.maximum(1 - skew * ends, 1e-6)))
 
 
 def sign_flip(differences: np.ndarray, seed: int, flips: int = 10_000) -> float:
     """The two-sided p-value of a paired permutation test. It is exact where there are few enough patterns."""
     if not len(differences):
         return np.nan
-    moving = differences[differences != 0]
+    moving = np.sort(differences[differences != 0])  # so that the order of the tasks does not count
     exact = 2 ** len(moving) <= flips
     if exact:
         bits = np.arange(2 ** len(moving))[:, None] >> np.arange(len(moving)) & 1
@@ -89,14 +203,7 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     return corrected
 
 
-def paired_shares(gained: int, lost: int, pairs: int) -> tuple[float, float]:
-    """Bonett and Price's 95% interval for a difference of paired shares. It has width even if all pairs agree."""
-    up, down = (gained + 1) / (pairs + 2), (lost + 1) / (pairs + 2)
-    half = special.ndtri(0.975) * np.sqrt((up + down - (up - down) ** 2) / (pairs + 2))
-    return max(-1.0, float(up - down - half)), min(1.0, float(up - down + half))
-
-
-def cohens_d(a: np.ndarray, b: np.ndarray, seed: int) -> tuple[float, float, float]:
+def cohens_d(a: np.ndarray, b: np.ndarray, seed: int) -> Estimate:
     """The difference of means over the pooled standard deviation, with an interval that resamples pairs."""
 
     def statistic(counts: np.ndarray) -> np.ndarray:

@@ -152,6 +152,10 @@ def test_a_comparison_counts_harm_and_uses_only_a_judge_that_passes(sharp, tmp_p
     assert result.helps("text") == ["a"] and result.helps("text", "looping") == ["a", "b"]
     a, b = (result.outcomes.query(f"arm == '{arm}' and task_type == 'a'")["success"] for arm in ("text", "none"))
     line = effects.loc["text", "a", "success"]
-    assert line["low"] < line["d"] == pytest.approx((a.mean() - b.mean()) / np.sqrt((a.var() + b.var()) / 2))
+    assert line["d"] == pytest.approx((a.mean() - b.mean()) / np.sqrt((a.var() + b.var()) / 2))
+    assert line["withheld"] == "this interval needs at least 10 tasks"
+    assert line["withheld"] in (tmp_path / "report.html").read_text()
+    overall = effects.loc["text", "all", "success"]
+    assert overall["low"] < overall["d"] < overall["high"]
     assert stats.nct.sf(stats.t.ppf(0.975, 17), 17, result.smallest_effect * np.sqrt(18)) == pytest.approx(0.8)
     assert result.judge["passed"] == sharp == ("quality" in summary)

@@ -191,7 +191,7 @@ def test_the_paired_tests_agree_with_scipy(runs, tmp_path):
     assert line["low"] < line["difference"] == pytest.approx((a - b).mean()) and list(table["p"][1:]) == [1, 1, 1]
     if runs == 1:
         assert line["p_mcnemar"] == pytest.approx(reference.binomtest(int((a > b).sum()), int((a != b).sum())).pvalue)
-        interval = reference.binomtest(int(a.sum()), 12).proportion_ci(method="wilson")
+        interval = reference.binomtest(int(a.sum()), 12).proportion_ci(method="exact")
         assert list(result.summary.iloc[0][["low", "high"]]) == pytest.approx(list(interval))
     else:
         assert table["p_mcnemar"].isna().all()

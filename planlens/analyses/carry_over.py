@@ -57,11 +57,13 @@ class CarryOver(Result):
     def summary(self) -> pd.DataFrame:
         """Each measure's mean with its 95% interval over tasks, by span, text and offset."""
         lines = [
-            (*keys, measure, *self._mean(rows[measure], rows), rows["episode"].nunique())
-            for keys, rows in self.steps.groupby(["span", "text", "offset"], sort=False)
+            {"span": span, "text": text, "offset": offset, "measure": measure, "episodes": rows["episode"].nunique()}
+            | self._mean(rows, measure).columns("mean")
+            for (span, text, offset), rows in self.steps.groupby(["span", "text", "offset"], sort=False)
             for measure in (*_DISTANCES, *(f"logprob_{run}" for run in _RUNS))
         ]
-        return pd.DataFrame(lines, columns=["span", "text", "offset", "measure", "mean", "low", "high", "episodes"])
+        columns = ["span", "text", "offset", "measure", "mean", "low", "high", "episodes", "withheld"]
+        return pd.DataFrame(lines, columns=columns)
 
     @functools.cached_property
     def behaviour(self) -> pd.DataFrame:
@@ -80,11 +82,14 @@ class CarryOver(Result):
         for (span, offset), rows in gains.groupby(["span", "offset"], sort=False):
             means = rows.groupby("task_id")[["logprob_visible", "logprob_late", "logprob_always"]].mean()
             follows, seed = (means["logprob_late"] - means["logprob_always"]).to_numpy(), self.provenance["seed"]
-            test = (*stats.mean_of_tasks(follows, seed), stats.sign_flip(follows, seed))
-            lines.append((span, offset, len(means), means["logprob_visible"].mean(), *test))
-        table = pd.DataFrame(lines, columns=["span", "offset", "tasks", "in_view", "follows", "low", "high", "p"])
+            estimate = stats.mean_of_tasks(follows, seed)
+            p = stats.sign_flip(follows, seed)
+            lines.append((span, offset, len(means), means["logprob_visible"].mean(), *estimate, p, estimate.withheld))
+        columns = ["span", "offset", "tasks", "in_view", "follows", "low", "high", "p", "withheld"]
+        table = pd.DataFrame(lines, columns=columns)
+        withheld = table.pop("withheld")
         table["p_holm"] = stats.holm(table["p"].to_numpy(float))
-        return table.assign(carries=(table["p_holm"] < 0.05) & (table["follows"] > 0))
+        return table.assign(carries=(table["p_holm"] < 0.05) & (table["follows"] > 0), withheld=withheld)
 
     @property
     def verdicts(self) -> list[str]:
@@ -114,12 +119,13 @@ class CarryOver(Result):
         report.table(self.behaviour, "The recorded action's gain in log-probability, in nats, over a swapped plan.")
         report.table(self.summary, "Every measure", folded=True)
 
-    def _mean(self, values: pd.Series, rows: pd.DataFrame) -> tuple[float, float, float]:
-        known = values.notna().to_numpy()
-        if not known.any():
-            return np.nan, np.nan, np.nan
-        tasks = rows["task_id"].to_numpy()[known]
-        return stats.ratio_of_sums(values.to_numpy()[known], np.ones(len(tasks)), tasks, self.provenance["seed"])
+    def _mean(self, rows: pd.DataFrame, measure: str) -> stats.Estimate:
+        known = rows.dropna(subset=measure)
+        if known.empty:
+            return stats.Estimate(np.nan)
+        tasks = known["task_id"].to_numpy()
+        mean = stats.ratio_of_sums(known[measure].to_numpy(), np.ones(len(tasks)), tasks, self.provenance["seed"])
+        return mean.within((0, 2) if measure in _DISTANCES else (-np.inf, 0))
 
 
 @guarding_inputs()

@@ -19,7 +19,7 @@ from planlens.primitives.capture import capture
 from planlens.primitives.step_prompts import step_prompts
 from planlens.report.page import Report
 from planlens.report.result import ResultTable
-from planlens.stats import ratio_of_sums
+from planlens.stats import ratio_of_sums, withheld_notes
 from planlens.storage.folder import Folder, Kind
 
 
@@ -95,4 +95,6 @@ def patch_heads(
     table = pd.DataFrame({"set": ["given"] + ["random"] * draws, "heads": sets})
     table[["recovered", "low", "high"]] = shares
     table.loc[0, "p"] = (table["recovered"] >= table["recovered"][0] - 1e-9).mean()
-    return HeadPatching(table, prompts.notes, provenance)._write(folder)
+    table["withheld"] = [share.withheld for share in shares]
+    notes = [*prompts.notes, *withheld_notes(table["withheld"])]
+    return HeadPatching(table, notes, provenance)._write(folder)

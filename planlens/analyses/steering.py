@@ -133,7 +133,8 @@ def steer(
     table.loc[::2, "p_random"] = stats.holm(np.array(pairs))
     table["steered"] = result.steps["edited"].astype(float).groupby(result.steps["policy"]).mean()[names].to_numpy()
     table["damage"] = _damage(model, ids, [edits(setting, "onward") for setting in settings])
-    notes = [*result.provenance.get("notes", ()), *result.faults]
+    table["withheld"] = tests.loc[names, "withheld"].to_numpy()
+    notes = [*result.provenance.get("notes", ()), *result.faults, *stats.withheld_notes(table["withheld"])]
     return Steering(table.astype({"tasks": int}), notes, result.provenance)._write(folder)
 
 

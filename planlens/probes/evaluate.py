@@ -108,7 +108,7 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
         )
 
     null = _null(data, method, sources, tau, gather(data, shuffled_at_the_chosen_layer)) if shuffles else {}
-    lines = [("shuffled", metric, *scores.null_range(samples)) for metric, samples in null.items()]
+    lines = [("shuffled", metric, *scores.null_range(samples), "") for metric, samples in null.items()]
     observed = metrics["probe", "auroc"](np.ones((1, len(labels))))[0]
     candidates = {(layer, a): values for layer, found in by_layer.items() for a, values in found.by_alpha.items()}
     return Evaluation(
@@ -199,7 +199,7 @@ def _sweep(
         metrics = {"r2": scores.r2(data.labels, values)} if method.kind == "ridge" else {}
         metrics["auroc"] = scores.auroc(data.labels > tau, values)
         metrics |= {name: _answer(data, questions, i, found.outer[:, 1 + i]) for i, name in enumerate(questions.asked)}
-        lines += [(layer, name, *bootstrap(metric)) for name, metric in metrics.items()]
+        lines += [(layer, name, *bootstrap(metric, name)) for name, metric in metrics.items()]
         if found.shuffled is not None:
             null = _null(data, method, sources, tau, found.shuffled)
             lines += [(layer, f"{name}_shuffled", *scores.null_range(samples)) for name, samples in null.items()]

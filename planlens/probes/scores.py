@@ -5,10 +5,19 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from planlens.stats import Resamples
+from planlens.stats import UNBOUNDED, Estimate, Resamples
 
 BINS = 10
 Metric = Callable[[np.ndarray], np.ndarray]
+COLUMNS = ["value", "low", "high", "withheld"]
+_SHARES = (
+    "auroc auroc_within_step auprc accuracy balanced_accuracy precision recall f1 brier caught warned false_alarms"
+)
+_BOUNDS = {
+    **dict.fromkeys(_SHARES.split(), (0, 1)),
+    **dict.fromkeys(["r2", "r2_within_step", "r2_controlled", "r2_of_step"], (-np.inf, 1)),
+    "false_alarms_per_episode": (0, np.inf),
+}
 
 
 class Bootstrap:
@@ -17,16 +26,23 @@ class Bootstrap:
     def __init__(self, groups: np.ndarray, seed: int, resamples: int = 1000) -> None:
         self._groups, self._resamples = groups, Resamples(int(groups.max()) + 1, seed, resamples)
 
-    def __call__(self, metric: Metric) -> tuple[float, float, float]:
+    def __call__(self, metric: Metric, name: str = "") -> Estimate:
+        """`name` says which score it is, and so what its bounds are."""
+        if name == "ece":
+            value = metric(np.ones((1, len(self._groups))))[0]
+            return Estimate(value, withheld="noise alone raises the ECE, so resampling misses a small one")
+
         def by_rows(counts: np.ndarray) -> np.ndarray:
             blocks = np.array_split(counts, len(counts) * len(self._groups) // 2_000_000 + 1)
             return np.concatenate([metric(block[:, self._groups]) for block in blocks])
 
-        return self._resamples.estimate(by_rows)
+        return self._resamples.estimate(by_rows, _BOUNDS.get(name, UNBOUNDED))
 
     def table(self, metrics: dict[tuple[str, str], Metric]) -> pd.DataFrame:
-        lines = [(*names, *self(metric)) for names, metric in metrics.items()]
-        return pd.DataFrame(lines, columns=["predictor", "metric", "value", "low", "high"])
+        return pd.DataFrame(
+            {"predictor": predictor, "metric": name} | self(metric, name).columns("value")
+            for (predictor, name), metric in metrics.items()
+        )
 
 
 def r2(labels: np.ndarray, values: np.ndarray) -> Metric:
@@ -134,3 +150,11 @@ def null_range(samples: np.ndarray) -> tuple[float, float, float]:
 def p_value(score: float, samples: np.ndarray) -> float:
     finite = samples[np.isfinite(samples)]
     return float((1 + (finite >= score).sum()) / (1 + len(finite))) if len(finite) and np.isfinite(score) else np.nan
+
+
+def mean_over(metrics: list[Metric]) -> Metric:
+    return lambda w: np.mean([metric(w) for metric in metrics], axis=0)
+
+
+def difference(a: Metric, b: Metric) -> Metric:
+    return lambda w: a(w) - b(w)

@@ -83,7 +83,7 @@ def transfer_probe(
 
     sources = data.shuffles(_PERMUTATIONS, seed)
     null = scores.each_column(scores.auroc, active[sources], np.broadcast_to(values[:, None], sources.shape))
-    shuffled = pd.DataFrame([("shuffled", "auroc", *scores.null_range(null))], columns=table.columns)
+    shuffled = pd.DataFrame([("shuffled", "auroc", *scores.null_range(null), "")], columns=table.columns)
     targets = method.targets(data, everything)[np.c_[everything, sources[:, :_CHANCE_PROBES]]]
     directions = method.learner(data, layer).fit(probe.kind, training["alpha"], everything, targets)[0]
     with np.errstate(invalid="ignore"):  # a shuffle with one class has no direction

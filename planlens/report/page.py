@@ -51,6 +51,8 @@ class Report:
 
     def table(self, table: pd.DataFrame, caption: str = "", *, folded: bool = False) -> None:
         """A `folded` table opens on a click."""
+        if "withheld" in table and table["withheld"].eq("").all():  # every interval is given
+            table = table.drop(columns="withheld")
         lines = [[number(cell) for cell in line] for line in table.itertuples(index=False)]
         block = {"kind": "table", "text": caption, "columns": list(table.columns), "lines": lines}
         self._blocks.append(block | {"folded": folded})

@@ -87,10 +87,15 @@ def draw_band(ax: Axes, x: Any, rows: pd.DataFrame, label: str, style: int, valu
     dashes = "--" if " vs " in label else "-"
     x = np.asarray(x, dtype=float)
     ax.plot(x, rows[value], dashes, color=colour, marker=marker, markersize=3.5, linewidth=1.3, label=as_label(label))
-    if "low" in rows:
-        ax.fill_between(x, rows["low"], rows["high"], color=colour, alpha=0.18, linewidth=0)
-        if rows["low"].notna().sum() == 1:  # a band needs two points
-            ax.vlines(x, rows["low"], rows["high"], color=colour, alpha=0.5)
+    if "low" not in rows:
+        return
+    low, high = rows[["low", "high"]].to_numpy(float).T
+    ax.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+    # A band needs two points in a row, so an interval between withheld ones is drawn as a bar.
+    given = np.pad(~np.isnan(low), 1)
+    alone = given[1:-1] & ~given[:-2] & ~given[2:]
+    if alone.any():
+        ax.vlines(x[alone], low[alone], high[alone], color=colour, alpha=0.5)
 
 
 def as_label(text: Any) -> str:
@@ -118,7 +123,7 @@ def _series(table: pd.DataFrame, along: str) -> Iterator[tuple[str, pd.DataFrame
     """Each line of a summary, with a style that a built-in condition keeps from plot to plot."""
     for name in (along, "mean", "episodes"):
         column(table, name)
-    keys = [name for name in table.columns if name not in (along, "mean", "low", "high", "episodes")]
+    keys = [name for name in table.columns if name not in (along, "mean", "low", "high", "episodes", "withheld")]
     groups = list(table.groupby(keys, sort=False, dropna=False))
     labels = [", ".join(map(str, values)) for values, _ in groups]
     taken = {_USUAL.index(label) for label in labels if label in _USUAL}

@@ -42,7 +42,7 @@ class CompanionComparison(Result):
 
     outcomes: pd.DataFrame
     episodes: dict[str, list[Episode]]
-    judge: dict[str, float] | None
+    judge: dict[str, Any] | None
     seed: int
     provenance: dict[str, Any]
     _kind = Kind("comparison", "Companions compared", ("outcomes.csv", "summary.csv", "effects.csv"))
@@ -80,18 +80,14 @@ class CompanionComparison(Result):
         for arm, kind, measure in ((a, k, m) for a in list(self.episodes)[1:] for k in kinds for m in self._measures):
             pair = pd.DataFrame({name: self._arm(name, kind)[measure] for name in (arm, NONE)}).dropna()
             a, b = pair.groupby(level="environment").mean().to_numpy(float).T
-            line = {"arm": arm, "task_type": kind, "measure": measure, "tasks": len(a)}
+            line = {"arm": arm, "task_type": kind, "measure": measure, "tasks": len(a), "withheld": ""}
             if len(a):
-                line |= {
-                    "difference": (a - b).mean(),
-                    **dict(zip(("d", "low", "high"), stats.cohens_d(a, b, self.seed), strict=True)),
-                }
+                line |= {"difference": (a - b).mean()} | stats.cohens_d(a, b, self.seed).columns("d")
                 spread = (a - b).std(ddof=1) if len(a) > 1 and (a - b).any() else np.nan
                 line |= {"p": stats.sign_flip(a - b, self.seed), "detectable": stats.detectable(len(a)) * spread}
             lines.append(line)
-        table = pd.DataFrame(
-            lines, columns=["arm", "task_type", "measure", "tasks", "difference", "d", "low", "high", "p", "detectable"]
-        )
+        columns = ["arm", "task_type", "measure", "tasks", "difference", "d", "low", "high", "p", "detectable"]
+        table = pd.DataFrame(lines, columns=[*columns, "withheld"])
         table.insert(
             9, "p_holm", table.groupby(["task_type", "measure"])["p"].transform(lambda p: stats.holm(p.to_numpy(float)))
         )
@@ -115,8 +111,9 @@ class CompanionComparison(Result):
         """What to know before trusting the tables."""
         errors = int(self.outcomes["outcome"].isin(ERRORS).sum())
         notes = [f"{errors} episodes ended in an error, and are left out"] if errors else []
-        failed = self.judge and not self.judge["passed"]
-        return [*notes, "the judge could not tell good runs from loops, so quality is not rated"] if failed else notes
+        if self.judge and not self.judge["passed"]:
+            notes.append("the judge was not shown to tell good runs from loops, so quality is not rated")
+        return notes + stats.withheld_notes(self.effects["withheld"])
 
     def _fill(self, report: Report) -> None:
         report.table(self.summary, "Each arm played the same tasks with the same seeds.")
@@ -148,7 +145,8 @@ def compare_companions(
         random_like: The name of an arm. It adds `random`, which intervenes in the same mode and as often, at random
             steps.
         judge: A model that rates each run from 0 to 10. Its ratings count only if it tells the tasks' solutions from
-            looping runs, with an AUROC of at least 0.8. The other arguments are those of `stress`.
+            looping runs, with an AUROC of at least 0.8 and a sign-flip p under 0.05, which takes 6 tasks. The other
+            arguments are those of `stress`.
     """
     if not isinstance(companions, Mapping) or {NONE, RANDOM} & {*companions} or random_like not in (None, *companions):
         raise PlanlensError(

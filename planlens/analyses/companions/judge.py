@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from planlens import stats
 from planlens.agents.agent import Agent
 from planlens.agents.calls import Choose, Fault, Player, Server, Write, drive
 from planlens.analyses.stress.experiment import record
@@ -23,7 +25,7 @@ Its steps:
 
 Rate its work from 0 (it repeats itself or leaves the task) to 10 (every step brings it closer).
 Reply with the number."""
-PASS = 0.8  # the AUROC that a judge needs, with its interval above a half
+PASS = 0.8  # the AUROC that a judge needs, besides rating good runs higher than chance would
 _KNOWN_TASKS = 12
 
 
@@ -53,18 +55,21 @@ def ratings(server: Server, episodes: Sequence[Episode], batch_size: int) -> np.
     return np.array([found[index] for index in range(len(episodes))])
 
 
-def validate(server: Server, tasks: Sequence[Environment], steps: int, batch_size: int, seed: int) -> dict[str, float]:
+def validate(server: Server, tasks: Sequence[Environment], steps: int, batch_size: int, seed: int) -> dict[str, Any]:
     """The judge's AUROC between each task's solution and a run of the same length that repeats its first action."""
     solvable = [task for task in tasks if type(task).solution is not Environment.solution][:_KNOWN_TASKS]
     if not solvable:
-        return {"auroc": np.nan, "low": np.nan, "high": np.nan, "passed": False}
+        return stats.Estimate(np.nan).columns("auroc") | {"p": np.nan, "passed": False}
     expert = Agent(mode="expert", guard_after=None, max_steps=steps)
     runs = [
         run for some in (solvable, map(_Looping, solvable)) for run in record(expert, some, seed=seed, progress=False)
     ]
     rated, good = np.nan_to_num(ratings(server, runs, batch_size), nan=5), np.arange(len(runs)) < len(solvable)
-    value, low, high = scores.Bootstrap(np.tile(np.arange(len(solvable)), 2), seed)(scores.auroc(good, rated))
-    return {"auroc": value, "low": low, "high": high, "passed": bool(value >= PASS and low > 0.5)}
+    task_of_run = np.tile(np.arange(len(solvable)), 2)
+    auroc = scores.Bootstrap(task_of_run, seed)(scores.auroc(good, rated), "auroc")
+    # A test decides, because a perfect judge has no interval.
+    p = stats.sign_flip(rated[good] - rated[~good], seed)
+    return auroc.columns("auroc") | {"p": p, "passed": bool(auroc[0] >= PASS and p < 0.05)}
 
 
 class _Looping(Environment):

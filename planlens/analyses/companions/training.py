@@ -33,6 +33,7 @@ from planlens.report.numbers import with_interval
 from planlens.report.page import Report
 from planlens.report.plots import draw_band, label_layers, layer_places, new_axes, panels
 from planlens.report.result import Result
+from planlens.stats import withheld_notes
 from planlens.storage.activations import Activations
 from planlens.storage.folder import Folder, Kind, figures
 
@@ -87,8 +88,8 @@ class CompanionTraining(Result):
     def table(self) -> pd.DataFrame:
         """The scores as text, with a line for each predictor."""
         texts = [
-            with_interval(v, low if m.startswith("au") else np.nan, high)
-            for _, m, v, low, high in self.scores.to_numpy()
+            with_interval(line.value, line.low if line.metric.startswith("au") else np.nan, line.high)
+            for line in self.scores.itertuples()
         ]
         table = self.scores.assign(text=texts).pivot(index="predictor", columns="metric", values="text")
         return (
@@ -182,15 +183,16 @@ def train_companion(
 
     first = next(iter(sources.values()))
     training = {"labels": labelling.describe_source(first), "quiet_scores": _quiet_scores(data, found.probe)}
+    scored = _scores(predictions, list(values), data.groups, _onsets(episodes, target, first), false_alarm_rate, seed)
     return CompanionTraining(
         replace(found.probe, training=found.probe.training | training),
-        _scores(predictions, list(values), data.groups, _onsets(episodes, target, first), false_alarm_rate, seed),
+        scored,
         predictions,
         found.sweep[found.sweep["metric"] == "auroc"].reset_index(drop=True),
         table.reset_index(),
         labelling.agreement(table),
         states,
-        notes,
+        [*notes, *withheld_notes(scored["withheld"])],
         states.provenance | {"settings": settings},
     )._saved(out, overwrite)
 

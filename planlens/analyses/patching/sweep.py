@@ -23,7 +23,7 @@ from planlens.report.circuit_plots import plot_sweep
 from planlens.report.page import Report
 from planlens.report.plots import panels
 from planlens.report.result import Result
-from planlens.stats import ratio_of_sums
+from planlens.stats import ratio_of_sums, withheld_notes
 from planlens.storage.folder import Folder, Kind, figures
 from planlens.storage.identity import Identity
 
@@ -34,8 +34,8 @@ class PatchSweep(Result):
 
     `value` is the patched run's metric, and `clean` and `corrupt` are the two runs' own, all as means over the pairs.
     `effect` is the share of the gap between those two that the patch crosses: 0 for none and 1 for all of it, in both
-    directions. `low` and `high` bound it over the pairs. With attribution, `estimate` is the estimated effect, and the
-    exact columns are NaN where the cell was not checked.
+    directions. `low` and `high` bound it over the pairs, or `withheld` says why not. With attribution, `estimate` is
+    the estimated effect, and the exact columns are NaN where the cell was not checked.
     """
 
     cells: pd.DataFrame
@@ -46,7 +46,7 @@ class PatchSweep(Result):
     _kind = Kind("sweep", "Patching sweep", ("cells.csv", *figures("sweep")))
 
     def __repr__(self) -> str:
-        top = self.top().to_string(index=False, float_format="{:.3g}".format)
+        top = self.top().drop(columns="withheld").to_string(index=False, float_format="{:.3g}".format)
         return f"PatchSweep(clean {self.clean:.3g}, corrupt {self.corrupt:.3g})\n{top}"
 
     def top(self, k: int = 8) -> pd.DataFrame:
@@ -171,10 +171,12 @@ def _result(
         )
     tasks = np.array([pair.prompts[CLEAN].labels.get("task_id", key_of(pair.prompts)) for pair in pairs])
     cells[["value", "effect", "low", "high"]] = np.nan
+    cells["withheld"] = ""
     for row, direction, value in zip(checked.index, checked["direction"], patched, strict=True):
         moved = value - corrupt if direction == "denoise" else clean - value
-        cells.loc[row, ["value", "effect", "low", "high"]] = value.mean(), *ratio_of_sums(moved, gap, tasks, 0)
-    notes = []
+        effect = ratio_of_sums(moved, gap, tasks, 0)
+        cells.loc[row, ["value", "effect", "low", "high", "withheld"]] = value.mean(), *effect, effect.withheld
+    notes = withheld_notes(cells["withheld"])
     if "estimate" in cells:
         cells["estimate"] *= np.where(cells["direction"] == "denoise", 1, -1) / gap.mean()
         error = (cells["estimate"] - cells["effect"]).abs().max()

@@ -9,7 +9,7 @@ import pandas as pd
 from planlens.errors import PlanlensError
 from planlens.layers import Layers, layer_order, listed, pick_layers
 from planlens.pairing import By, column_names
-from planlens.stats import ratio_of_sums
+from planlens.stats import UNBOUNDED, Bounds, ratio_of_sums
 from planlens.storage.activations import column
 
 
@@ -18,7 +18,7 @@ def decay(signal: Any, *, layers: Layers = None, by: By = None, value: str = "di
 
     `signal` is a run or a table like `run.signal`. Each episode's value is its mean over `layers`, by
     default all that were read. `by` names columns or episode fields to split on. The interval resamples
-    whole episodes, those of one task together.
+    whole episodes, those of one task together. Where there is no interval, `withheld` says why.
     """
     return _means(_table(signal, by, layers, value), [*column_names(by), "condition", "offset"], value, seed)
 
@@ -41,8 +41,10 @@ def decay_factor(signal: Any, *, layers: Layers = None, by: By = None, seed: int
         both = means.reindex(columns=[1, 2]).dropna()
         if len(both):
             tasks = both.index.get_level_values("task_id").to_numpy()
-            lines.append((*labels, *ratio_of_sums(both[1].to_numpy(), both[2].to_numpy(), tasks, seed), len(both)))
-    return pd.DataFrame(lines, columns=[*keys, "factor", "low", "high", "episodes"])
+            factor = ratio_of_sums(both[1].to_numpy(), both[2].to_numpy(), tasks, seed)
+            factor = factor.within(_bounds(table, "distance"))
+            lines.append((*labels, *factor, len(both), factor.withheld))
+    return pd.DataFrame(lines, columns=[*keys, "factor", "low", "high", "episodes", "withheld"])
 
 
 def _table(signal: Any, by: By, layers: Layers, value: str) -> pd.DataFrame:
@@ -79,7 +81,12 @@ def _means(table: pd.DataFrame, keys: list[str], value: str, seed: int) -> pd.Da
         for (place,), rows in sorted(_parts(part, keys[-1:]), key=lambda item: order(item[0][0])):
             means = rows.groupby(["task_id", "episode"])[value].mean()
             tasks = means.index.get_level_values("task_id").to_numpy()
-            lines.append(
-                (*labels, place, *ratio_of_sums(means.to_numpy(), np.ones(len(means)), tasks, seed), len(means))
-            )
-    return pd.DataFrame(lines, columns=[*keys, "mean", "low", "high", "episodes"])
+            mean = ratio_of_sums(means.to_numpy(), np.ones(len(means)), tasks, seed).within(_bounds(rows, value))
+            lines.append((*labels, place, *mean, len(means), mean.withheld))
+    return pd.DataFrame(lines, columns=[*keys, "mean", "low", "high", "episodes", "withheld"])
+
+
+def _bounds(table: pd.DataFrame, value: str) -> Bounds:
+    """A distance is not negative, unless the user's own table holds a difference under that name."""
+    is_distance = value in ("distance", "kl") and (table[value] >= 0).all()
+    return (0, np.inf) if is_distance else UNBOUNDED

@@ -13,6 +13,7 @@ from planlens.layers import describe_layers
 from planlens.report.numbers import number, with_interval
 from planlens.report.page import Report
 from planlens.report.plots import panels, plot_decay, plot_heatmap, plot_layers
+from planlens.stats import withheld_notes
 
 if TYPE_CHECKING:
     from planlens.analyses.replay.run import Run
@@ -46,7 +47,8 @@ def fill_decay_report(report: Report, run: "Run") -> None:
     report.heading("What the numbers show")
     report.text(*findings(curve, factors, run.noise_floor))
     report.heading("What they do not show")
-    report.text(*_limits(run))
+    reasons = [*curve.loc[curve["offset"] >= 1, "withheld"], *factors["withheld"]]
+    report.text(*_limits(run), *(f"After the plan, {note}." for note in withheld_notes(reasons)))
 
     report.heading("Decay")
     linear, logarithmic = panels(2)
@@ -105,6 +107,11 @@ def findings(curve: pd.DataFrame, factors: pd.DataFrame, noise: pd.DataFrame) ->
         if name not in by_name.index:
             return ""
         factor = by_name.loc[name]
+        if factor["withheld"]:
+            return (
+                f" At +2 it is {mean(name, 2)}, a decay factor of {number(factor['factor'])}. "
+                f"The factor has no interval, because {factor['withheld']}."
+            )
         trend = "falls" if factor["low"] > 1 else "rises" if factor["high"] < 1 else "shows no clear change"
         return (
             f" At +2 it is {mean(name, 2)}: the distance {trend}, with a decay factor of "
@@ -173,7 +180,7 @@ def _limits(run: "Run") -> list[str]:
                 "removes that text from both runs. If it changes no token, there was none to remove."
             )
     if tasks < 20:
-        limits.append(f"With so few tasks ({tasks}), intervals are rough.")
+        limits.append(f"With so few tasks ({tasks}), intervals are wide.")
     return limits
 
 

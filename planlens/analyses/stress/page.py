@@ -52,12 +52,12 @@ def fill_stress_report(report: Report, result: "Stress") -> None:
         caption = "A two-sided sign-flip test on task means. p_holm is corrected for the rows of this table."
         report.table(rows.drop(columns="against"), caption)
     report.heading("How episodes ended" if result.is_live else "Steps scored")
-    counts = summary.iloc[:, split:]
+    counts = summary.iloc[:, split:].drop(columns="withheld")
     never = ", ".join(name for name in counts if not counts[name].any())
     report.table(summary[_ARM].join(counts.loc[:, counts.any()]), f"Never seen: {never}." * bool(never))
     if "step_accuracy" in summary or not result.is_live:
         report.heading("By step")
-        report.figure("steps", _plot_steps(result), "The first budget. Bands are one standard error over episodes.")
+        report.figure("steps", _plot_steps(result), "The first budget. Bands are 95% intervals over tasks.")
     if len(result.gate):
         report.heading("The gate")
         lines = result.gate.set_index(_ARM).T
@@ -68,18 +68,15 @@ def fill_stress_report(report: Report, result: "Stress") -> None:
 
 def _plot_steps(result: "Stress") -> Axes:
     ax, steps = new_axes(panels(1, 7)[0]), result.steps
-    value = steps["correct"].eq(True).astype(float) if result.is_live else steps["delta_logprob"]
+    values = steps["correct"].eq(True).astype(float) if result.is_live else steps["delta_logprob"]
+    steps = steps.assign(value=values).dropna(subset="value")
     for style, (policy, budget) in enumerate(result.summary.drop_duplicates("policy")[_ARM].to_numpy()):
-        mine = (steps["policy"] == policy) & (steps["budget"] == budget)
-        curve = value[mine].groupby(steps["step"]).agg(["mean", "sem", "count"])
-        curve = curve[curve["count"] >= np.minimum(5, curve["count"].max())]
-        draw_band(
-            ax,
-            curve.index,
-            curve.assign(low=curve["mean"] - curve["sem"], high=curve["mean"] + curve["sem"]),
-            policy,
-            style,
-        )
+        mine = steps[(steps["policy"] == policy) & (steps["budget"] == budget)]
+        episodes = mine.groupby("step").size()
+        shown = episodes.index[episodes >= np.minimum(5, episodes.max())]
+        by_task = mine.groupby(["step", result._task])["value"].mean()
+        estimates = [result._mean(by_task.loc[step].to_numpy(), policy) for step in shown]
+        draw_band(ax, shown, pd.DataFrame(estimates, columns=["mean", "low", "high"]), policy, style)
     ax.set(xlabel="Step", ylabel="Steps right" if result.is_live else _LABELS["delta_logprob"])
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))

@@ -99,13 +99,14 @@ class Stress(Result):
     @functools.cached_property
     def summary(self) -> pd.DataFrame:
         """For each policy and budget: the mean over tasks with its 95% interval, costs, and how episodes ended."""
-        lines, estimate = [], stats.rate_of_tasks if self.is_live else stats.mean_of_tasks
+        lines = []
         for policy, budget in self.provenance["arms"]:
             played, steps = (_arm(table, policy, budget) for table in (self.outcomes, self.steps))
             usable = played.dropna(subset=self.value)
             means = usable.groupby(self._task)[self.value].mean().to_numpy(float)
             line = {"policy": policy, "budget": budget, "tasks": len(means), "episodes": len(played)}
-            line |= zip((self.value, "low", "high"), estimate(means, self._seed), strict=True)
+            estimate = self._mean(means, policy)
+            line |= zip((self.value, "low", "high"), estimate, strict=True)
             if "correct" in steps:
                 line["step_accuracy"] = _right(steps).mean()
             line |= usable[["tokens", "reinjections"]].mean().to_dict()
@@ -117,8 +118,9 @@ class Stress(Result):
                 }
             else:
                 line |= {"steps": usable["steps"].sum(), "context_full": steps["context_full"].sum()}
-            lines.append(line)
-        return pd.DataFrame(lines)
+            lines.append(line | {"withheld": estimate.withheld})
+        table = pd.DataFrame(lines)
+        return table.assign(withheld=table.pop("withheld"))  # last, though an earlier line may lack a column
 
     def compare(self, against: str = "naive") -> pd.DataFrame:
         """Each policy minus `against` at the same budget, paired by task.
@@ -135,7 +137,7 @@ class Stress(Result):
                     labels = {"policy": policy, "against": against, "budget": base if budget == unlimited else budget}
                     lines.append(labels | self._test(self._values(policy, budget) - self._values(against, base)))
         columns = ["policy", "against", "budget", "tasks", "difference", "low", "high", "p", "p_holm", "p_mcnemar"]
-        table = pd.DataFrame(lines, columns=columns)
+        table = pd.DataFrame(lines, columns=[*columns, "withheld"])
         table["p_holm"] = stats.holm(table["p"].to_numpy(float))
         return table if self.is_live else table.drop(columns="p_mcnemar")
 
@@ -205,7 +207,7 @@ class Stress(Result):
                 notes.append(f"at {budget} the plan {why}, so the policies that act on it had nothing to do")
         if self.is_live and self.outcomes["success"].eq(1).sum() == 0:
             notes.append("no episode succeeded, so success cannot tell the policies apart: try the offline test")
-        return notes
+        return notes + stats.withheld_notes([*self.summary["withheld"], *self.tables["comparisons"]["withheld"]])
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -227,17 +229,25 @@ class Stress(Result):
             raise PlanlensError(f"the policy {min(unknown)!r} was not run: choose among {', '.join(budgets)}")
         return self._test(self._values(policy, budgets[policy]) - self._values(against, budgets[against]))
 
+    def _mean(self, means: np.ndarray, policy: str) -> stats.Estimate:
+        """Of one outcome a task."""
+        if self.is_live:
+            return stats.rate_of_tasks(means)
+        if policy == "none" and len(means):  # offline, its change from itself is zero by definition
+            return stats.Estimate(0, 0, 0)
+        return stats.mean_of_tasks(means, self._seed)
+
     def _values(self, policy: str, budget: str) -> pd.Series:
         return _arm(self.outcomes, policy, budget).set_index([self._task, self._repeat])[self.value]
 
     def _test(self, differences: pd.Series) -> dict[str, Any]:
         paired = differences.dropna()
         means = paired.groupby(level=0).mean().to_numpy(float)
-        line = dict(zip(("difference", "low", "high"), stats.mean_of_tasks(means, self._seed), strict=True))
+        estimate = stats.bounded_mean(means, (-1, 1)) if self.is_live else stats.mean_of_tasks(means, self._seed)
+        line = estimate.columns("difference")
         if self.is_live and len(means) == len(paired) > 0:
             gained, lost = int((means > 0).sum()), int((means < 0).sum())
             line |= {"p_mcnemar": stats.mcnemar(gained, lost)}
-            line["low"], line["high"] = stats.paired_shares(gained, lost, len(means))
         return line | {"tasks": len(means), "p": stats.sign_flip(means, self._seed)}
 
 
