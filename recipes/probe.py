@@ -39,7 +39,7 @@ def main(args: argparse.Namespace) -> None:
     common.describe(report, run)
     report.text(f"Ridge (α = {args.alpha:g}) from one layer's state to the {args.condition} signal's mean over layers.")
     report.heading("With each task kept in one fold")
-    report.text(*ours.verdict)
+    report.text(*ours.notes)
     report.table(ours.table(), "Out of fold, with 95% intervals over tasks. For shuffled labels, 95% of the shuffles.")
     axes = common.panels(2)
     pl.plot_probe_sweep(ours, axes[0], metric="r2")
@@ -57,13 +57,13 @@ def main(args: argparse.Namespace) -> None:
 
     report.heading("With the penalty chosen inside the folds")
     report.text(f"The same folds, each choosing α among {', '.join(f'{alpha:g}' for alpha in PENALTIES)}.")
-    report.text(*tuned.verdict)
+    report.text(*tuned.notes)
     report.table(tuned.table())
     report.figure("tuned", pl.plot_probe_sweep(tuned, metric="r2_within_step"), "Each layer on its own.")
 
     report.heading("Under the paper's protocol")
     report.text("Rows are dealt into folds at random, those before the plan included, and τ is chosen by best F1.")
-    report.text(*papers.verdict)
+    report.text(*papers.notes)
     report.table(papers.table())
     beside = [(name, value, papers.score(name), ours.score(name)) for name, value in PAPER.items()]
     report.table(

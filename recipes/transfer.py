@@ -30,6 +30,7 @@ def main(args: argparse.Namespace) -> None:
     states, signal = common.plan_signal(source)
     report = pl.Report("Probe transfer")
     common.describe(report, source, "Source")
+    fitting = {"tau": args.tau, "alpha": args.alpha, "keep_before_plan": False}
     summary: dict[str, Any] = {"model": source.provenance["model"]}
 
     if args.target or not args.files:
@@ -39,9 +40,7 @@ def main(args: argparse.Namespace) -> None:
         target = common.saved(args, args.target) or common.replay(
             args, common.episodes(args.target, "lookup"), args.out / "target", 10, **options
         )
-        result = pl.transfer_probe(
-            pl.fit_probe(states, signal, tau=args.tau, alpha=args.alpha), *common.plan_signal(target)
-        )
+        result = pl.transfer_probe(pl.fit_probe(states, signal, **fitting), *common.plan_signal(target))
         summary["domain"] = section(report, "domain", result, target)
 
     if other:
@@ -56,9 +55,7 @@ def main(args: argparse.Namespace) -> None:
         theirs, their_signal = common.plan_signal(target)
         # Half of the other model's tasks are held out: neither the probe nor the map sees them.
         held_out = sorted(theirs.rows["task_id"].unique())[::2]
-        probe = pl.fit_probe(
-            states.select(~states.rows["task_id"].isin(held_out)), signal, tau=args.tau, alpha=args.alpha
-        )
+        probe = pl.fit_probe(states.select(~states.rows["task_id"].isin(held_out)), signal, **fitting)
         if theirs.values.shape[2:] != states.values.shape[2:]:
             probe = pl.map_probe(probe, states, theirs)
         result = pl.transfer_probe(probe, theirs.select(task_id=held_out), their_signal)
@@ -70,6 +67,7 @@ def main(args: argparse.Namespace) -> None:
             )
 
     report.heading("The paper")
+    report.text("Its scores and its p-value are over all steps. It has no test with the step held fixed.")
     report.table(pd.DataFrame(PAPER, columns=["transfer", "result"]))
     report.save(args.out, summary, overwrite=args.overwrite)
 
@@ -77,7 +75,7 @@ def main(args: argparse.Namespace) -> None:
 def section(report: pl.Report, name: str, result: Any, target: pl.Run) -> dict[str, Any]:
     report.heading(f"To another {name}")
     common.describe(report, target, "Target")
-    report.text(*result.verdict)
+    report.text(*result.notes)
     report.table(result.table(), "probe is zero-shot, and own is the target's own probe. 95% intervals over tasks.")
     axes = common.panels(2)
     rows = result.predictions.query("predictor == 'probe'")

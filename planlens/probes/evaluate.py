@@ -1,5 +1,6 @@
 """Scoring a probe out of fold, beside the baselines that could explain it away."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from planlens.files import PathLike
 from planlens.layers import Layer, Layers
 from planlens.probes import baselines, scores
 from planlens.probes.dataset import Dataset
-from planlens.probes.fit import Method, final_probe, out_of_fold
+from planlens.probes.evaluate_classes import evaluate_classes
+from planlens.probes.fit import AMOUNTS_NOTE, Method, final_probe, out_of_fold
 from planlens.probes.learners import Alpha
 from planlens.probes.nested import LayerValues, Questions, gather, layer_values
-from planlens.probes.results import Evaluation
+from planlens.probes.results import Evaluation, shuffled_lines
 from planlens.probes.thresholds import Calibration, Tau
+from planlens.stats import Estimate
 from planlens.storage.activations import Activations
 from planlens.storage.folder import Folder
 
@@ -29,7 +32,9 @@ def evaluate_probe(
     alpha: Alpha = 1.0,
     scale: bool = False,
     folds: int = 5,
+    groups: Any = None,
     protocol: str = "grouped",
+    keep_before_plan: bool | None = None,
     shuffles: int | None = None,
     seed: int = 0,
     out: PathLike | None = None,
@@ -37,31 +42,43 @@ def evaluate_probe(
 ) -> Evaluation:
     """Cross-validate a linear probe, sweep its layers, and test whether it is only a clock.
 
-    The layer, the penalty, τ and calibration are all chosen inside each training set.
+    The layer, the penalty, τ and calibration are all chosen inside each training set. The order of the rows
+    changes no score.
 
     Args:
         activations: The states. Baselines use the rows' `offset` or `step`, `tokens` and `text`.
-        labels: A number for each row, a column's name, or one condition's lines of `run.signal`,
-            which are averaged over their layers.
+        labels: A number or a class for each row, a column's name, or one condition's lines of `run.signal`,
+            which are averaged over their layers. Classes are text or a `pd.Categorical`; with three or more,
+            the result also has `by_class` and `confusion`.
         kind: `"ridge"`, `"logistic"` or `"mean_difference"`.
         layers: The layers to choose among; by default all that were read.
         tau: Labels above it are active. A number, `"median"`, `"quantile:Q"`, `"best_f1"`, or a function
             of the training labels. By default `"quantile:0.8"`, and nothing for labels of two values.
         alpha: The penalty of ridge, or 1/C of logistic regression. Of a list, each fold chooses one.
         scale: Scale each coordinate to unit variance. States are always centred.
-        protocol: `"grouped"` keeps a task's episodes in one fold and leaves out rows with an offset
-            under 1. `"paper"` deals all rows into folds at random.
+        groups: A column's name, or a value for each row. Folds, shuffles and intervals keep a group's rows
+            together. By default a group is a task, or an episode where tasks are not known.
+        protocol: `"grouped"` keeps each group in one fold. `"paper"` deals single rows into folds at random.
+        keep_before_plan: Use the rows with an offset under 1. By default only the paper's protocol does, and a
+            note counts the rows left out.
         shuffles: How often to fit shuffled labels: 200 by default, and 20 for logistic regression.
     """
     Folder(out, Evaluation._kind, overwrite).check()
-    data = Dataset.of(activations, labels, layers, folds, protocol, seed)
+    data = Dataset.of(
+        activations, labels, layers, folds, protocol, seed, groups=groups, keep_before_plan=keep_before_plan
+    )
     shuffles = (20 if kind == "logistic" else 200) if shuffles is None else shuffles
     if not isinstance(shuffles, int) or shuffles < 0:
         raise PlanlensError(f"shuffles must be a whole number, not {shuffles!r}")
-    return evaluate(data, Method.of(data, kind, alpha, scale, tau), shuffles, seed)._saved(out, overwrite)
+    method = Method.of(data, kind, alpha, scale, tau)
+    result = (evaluate_classes if len(data.classes) > 2 else evaluate)(data, method, shuffles, seed)
+    if data.may_be_classes and tau is None:
+        result = replace(result, _data_notes=[*data.notes, AMOUNTS_NOTE])
+    return result._in_given_order()._saved(out, overwrite)
 
 
 def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluation:
+    """Of amounts or of two classes. The predictions are in the order of `data.rows`."""
     splits, labels, everything = data.splits(), data.labels, np.arange(len(data.labels))
     questions, sources = Questions(data), data.shuffles(shuffles, seed)
     # Logistic regression needs a fit for each shuffle, so it gets them at the chosen layers only.
@@ -94,7 +111,7 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
     metrics = scores.of_predictors(frames)
     for name in baselines.NEEDS:
         if name in frames:
-            metrics[name, "auroc_gain"] = _difference(metrics["probe", "auroc"], metrics[name, "auroc"])
+            metrics[name, "auroc_gain"] = scores.difference(metrics["probe", "auroc"], metrics[name, "auroc"])
     metrics |= _answers(data, questions, by_layer)
     bootstrap = scores.Bootstrap(data.groups, seed)
     table = bootstrap.table(metrics)
@@ -108,16 +125,16 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
         )
 
     null = _null(data, method, sources, tau, gather(data, shuffled_at_the_chosen_layer)) if shuffles else {}
-    lines = [("shuffled", metric, *scores.null_range(samples), "") for metric, samples in null.items()]
     observed = metrics["probe", "auroc"](np.ones((1, len(labels))))[0]
     candidates = {(layer, a): values for layer, found in by_layer.items() for a, values in found.by_alpha.items()}
     return Evaluation(
-        scores=pd.concat([table, pd.DataFrame(lines, columns=table.columns)], ignore_index=True) if lines else table,
+        scores=pd.concat([table, *shuffled_lines(null)], ignore_index=True),
         predictions=pd.concat([rows.assign(predictor=name) for name, rows in frames.items()], ignore_index=True),
         tau=float(np.mean(taus)),
         positive_share=float(active.mean()),
         p_value=scores.p_value(observed, null.get("auroc", np.empty(0))),
         provenance=data.activations.provenance,
+        _data_notes=data.notes,
         sweep=_sweep(data, method, by_layer, questions, sources, tau, bootstrap),
         chosen_layers=list(chosen),
         probe=final_probe(data, method, candidates, seed),
@@ -146,10 +163,6 @@ def _predictions(
         score=score,
         probability=probability,
     )
-
-
-def _difference(a: scores.Metric, b: scores.Metric) -> scores.Metric:
-    return lambda weights: a(weights) - b(weights)
 
 
 def _answer(data: Dataset, questions: Questions, index: int, values: np.ndarray) -> scores.Metric:
@@ -199,8 +212,8 @@ def _sweep(
         metrics = {"r2": scores.r2(data.labels, values)} if method.kind == "ridge" else {}
         metrics["auroc"] = scores.auroc(data.labels > tau, values)
         metrics |= {name: _answer(data, questions, i, found.outer[:, 1 + i]) for i, name in enumerate(questions.asked)}
-        lines += [(layer, name, *bootstrap(metric, name)) for name, metric in metrics.items()]
+        lines += [(layer, name, bootstrap(metric, name)) for name, metric in metrics.items()]
         if found.shuffled is not None:
             null = _null(data, method, sources, tau, found.shuffled)
-            lines += [(layer, f"{name}_shuffled", *scores.null_range(samples)) for name, samples in null.items()]
-    return pd.DataFrame(lines, columns=["layer", "metric", "value", "low", "high"])
+            lines += [(layer, f"{name}_shuffled", Estimate(*scores.null_range(null[name]))) for name in null]
+    return pd.DataFrame({"layer": layer, "metric": name} | found.columns("value") for layer, name, found in lines)

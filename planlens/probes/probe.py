@@ -1,10 +1,11 @@
 """A fitted probe, and its file."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from planlens.errors import PlanlensError, warn
 from planlens.files import PathLike, note_input, write_atomically
@@ -12,7 +13,7 @@ from planlens.hashing import digest
 from planlens.layers import Layer
 from planlens.probes.thresholds import Calibration
 from planlens.storage.activations import Activations, as_array
-from planlens.storage.arrays import packed_arrays, read_arrays
+from planlens.storage.arrays import NEWEST_FORMATS, packed_arrays, read_arrays
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,46 +21,68 @@ class Probe:
     """`value = state @ weights + bias` at one layer. A row is active where its label is above `tau`.
 
     `provenance` is that of the states that it was fitted on, and `training` says how it was fitted.
+    `classes` are the labels' names, if they came as text or as categories. Of two, the second is the active one.
+    Of three or more, each has a line of `weights` and a `bias`, and `tau` is NaN.
     """
 
     kind: str
     layer: Layer
     site: str
     weights: np.ndarray
-    bias: float
+    bias: Any
     tau: float
     provenance: dict[str, Any]
     training: dict[str, Any]
     _calibration: Calibration
+    classes: list[Any] = field(default_factory=list)
 
     def __repr__(self) -> str:
         model = self.provenance.get("model", "your own states")
-        place = f"{self.site} at layer {self.layer}, width {len(self.weights)}"
-        return f"Probe({self.kind}, {model}, {place}, τ = {self.tau:.3g})"
+        place = f"{self.site} at layer {self.layer}, width {self.weights.shape[-1]}"
+        target = f"classes {self.classes}" if self.classes else f"τ = {self.tau:.3g}"
+        return f"Probe({self.kind}, {model}, {place}, {target})"
 
     @property
     def direction(self) -> np.ndarray:
         """The weights as a unit vector."""
+        self._require_two_classes("a direction")
         return self.weights / np.linalg.norm(self.weights)
 
     def predict(self, states: Any) -> np.ndarray:
-        """The value for each row of `Activations` or of an array. For ridge it is in the labels' units."""
+        """The value for each row of `Activations` or of an array. For ridge it is in the labels' units.
+
+        Of three classes or more, the values are `[row, class]`. `classify` gives the classes' names.
+        """
         if isinstance(states, Activations):
             states = states.at(self._layer_in(states))
         array = as_array(states)
         array = array.reshape(len(array) if array.ndim > 1 else 1, -1)
-        if array.shape[1] != len(self.weights):
+        if array.shape[1] != self.weights.shape[-1]:
             raise PlanlensError(
-                f"the probe has width {len(self.weights)} and these states {array.shape[1]}: to use it on another "
+                f"the probe has width {self.weights.shape[-1]} and these states {array.shape[1]}: to use it on another "
                 "model, fit a linear map on paired states with map_probe"
             )
         if not np.isfinite(array).all():
             raise PlanlensError("these states hold NaN or infinity: capture them again in float32")
-        return array @ self.weights + self.bias
+        return array @ self.weights.T + self.bias
 
     def probability(self, states: Any, *, isotonic: bool = False) -> np.ndarray:
-        """The chance that each row is active, recalibrated on the training data if `isotonic`."""
+        """The chance that each row is active, recalibrated on the training data if `isotonic`.
+
+        Of three classes or more, the chances are `[row, class]`.
+        """
+        if isotonic:
+            self._require_two_classes("isotonic recalibration")
+        if len(self.classes) > 2:
+            return softmax(self._calibration.log_odds(self.predict(states)), axis=1)
         return self._calibration.probability(self.predict(states), isotonic)
+
+    def classify(self, states: Any) -> np.ndarray:
+        """The likeliest of `classes` for each row. A probe fitted on numbers gives True for an active row."""
+        if len(self.classes) > 2:
+            return np.array(self.classes)[self.predict(states).argmax(axis=1)]
+        active = self.probability(states) > 0.5
+        return np.array(self.classes)[active.astype(int)] if self.classes else active
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `load_probe` opens."""
@@ -68,7 +91,21 @@ class Probe:
     def _packed(self) -> bytes:
         header = {key: value for key, value in vars(self).items() if key not in ("weights", "_calibration")}
         header |= {"slope": self._calibration.slope, "intercept": self._calibration.intercept}
-        return packed_arrays("probe", {"weights": self.weights, "curve": self._calibration.curve}, {"probe": header})
+        arrays = {"weights": self.weights, "curve": self._calibration.curve}
+        if not self.classes:  # format 1 holds all of such a probe, and earlier releases open it
+            del header["classes"]
+            return packed_arrays("probe", arrays, {"probe": header})
+        if len(self.classes) > 2:
+            arrays["bias"] = header.pop("bias")
+            del header["tau"]
+        return packed_arrays("probe", arrays, {"probe": header, "format_version": NEWEST_FORMATS["probe"]})
+
+    def _require_two_classes(self, use: str) -> None:
+        if len(self.classes) > 2:
+            raise PlanlensError(
+                f"{use} needs a probe of two classes, and this one has {len(self.classes)}: fit one on a test "
+                f"such as labels == {self.classes[0]!r}"
+            )
 
     def _identity(self) -> list[Any]:
         return [digest(self.weights.tolist()), self.bias, self.layer]
@@ -104,6 +141,8 @@ def load_probe(path: PathLike) -> Probe:
     arrays, header = read_arrays(path, "probe")
     note_input(path)
     fields = header["probe"]
+    if "bias" in arrays:
+        fields |= {"bias": arrays["bias"], "tau": np.nan}
     calibration = Calibration(fields.pop("slope"), fields.pop("intercept"), arrays["curve"])
     return Probe(weights=arrays["weights"], _calibration=calibration, **fields)
 
@@ -111,7 +150,9 @@ def load_probe(path: PathLike) -> Probe:
 def as_probe(probe: Probe | PathLike) -> Probe:
     if not isinstance(probe, Probe | str | os.PathLike):
         raise PlanlensError(f"give a Probe or its file, not a {type(probe).__name__}: a result has one as .probe")
-    return probe if isinstance(probe, Probe) else load_probe(probe)
+    opened = probe if isinstance(probe, Probe) else load_probe(probe)
+    opened._require_two_classes("a gate or a monitor")
+    return opened
 
 
 def same_model(a: dict[str, Any], b: dict[str, Any]) -> bool:

@@ -1,8 +1,8 @@
 """What an evaluation and a transfer give back, and the words for them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -13,19 +13,43 @@ from planlens.probes.baselines import CLOCK, NEEDS
 from planlens.probes.probe import Probe
 from planlens.report.numbers import number, with_interval
 from planlens.report.result import Result
+from planlens.stats import Estimate
 from planlens.storage.activations import column
 from planlens.storage.folder import Kind, figures
 
 if TYPE_CHECKING:
     from planlens.report.page import Report
 
-_METRICS = ["r2", "auroc", "precision", "recall", "f1", "brier", "ece"]
+_METRICS = ("r2", "auroc", "precision", "recall", "f1", "brier", "ece")
+_BEYOND_THE_STEP = ("r2_within_step", "r2_controlled", "r2_of_step")
+_WITHIN_STEP = ("correlation_within_step", "auroc_within_step")
+
+
+def shuffled_lines(null: dict[str, np.ndarray]) -> list[pd.DataFrame]:
+    """A line of `scores` for each metric under shuffled labels."""
+    return [
+        pd.DataFrame([{"predictor": "shuffled", "metric": name} | Estimate(*scores.null_range(samples)).columns("value")])
+        for name, samples in null.items()
+    ]
+
+
+def withheld_notes(table: pd.DataFrame) -> list[str]:
+    """A sentence for each reason that a table of scores gives for a missing interval."""
+    notes = []
+    for reason, lines in table[table["withheld"] != ""].groupby("withheld", sort=False):
+        names = []
+        for metric, some in lines.groupby("metric", sort=False):
+            measured = table[(table["metric"] == metric) & (table["predictor"] != "shuffled")].dropna(subset="value")
+            names.append(f"{metric}" if len(some) == len(measured) else f"{metric} ({', '.join(some['predictor'])})")
+        notes.append(f"No interval is given for {', '.join(names)}: {reason}.")
+    return notes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scored(Result):
-    """`scores` has a line for each predictor and metric, with its 95% interval. `predictions` has a line for
-    each predictor and row. `tau` is the mean over folds, and `p_value` is for AUROC against shuffled labels.
+    """`scores` has a line for each predictor and metric, with its 95% interval or the reason that it is `withheld`.
+    `predictions` has a line for each predictor and row.
+    `tau` is the mean over folds, and `p_value` is for AUROC against shuffled labels.
     """
 
     scores: pd.DataFrame
@@ -34,13 +58,15 @@ class Scored(Result):
     positive_share: float
     p_value: float
     provenance: dict[str, Any]
+    _data_notes: list[str]
+    _shown: ClassVar[tuple[str, ...]] = _METRICS
     _kind = Kind("probe", "Probe", ("scores.csv", "predictions.csv", *figures("reliability")))
 
     def __repr__(self) -> str:
         table = self.scores.pivot(index="predictor", columns="metric", values="value")
-        table = table.reindex(index=self.scores["predictor"].unique(), columns=[m for m in _METRICS if m in table])
+        table = table.reindex(index=self.scores["predictor"].unique(), columns=[m for m in self._shown if m in table])
         shown = table.rename_axis(index=None, columns=None).to_string(float_format="{:.3f}".format, na_rep="–")
-        return "\n".join([shown, *self.verdict])
+        return "\n".join([shown, *self.notes])
 
     @property
     def verdict(self) -> list[str]:
@@ -49,8 +75,8 @@ class Scored(Result):
 
     @property
     def notes(self) -> list[str]:  # type: ignore[override]
-        """The verdict."""
-        return self.verdict
+        """The verdict, the rows that were left out, and why an interval is missing."""
+        return [*self.verdict, *self._data_notes, *withheld_notes(self.scores)]
 
     def _fill(self, report: "Report") -> None:
         from planlens.probes.plots import plot_reliability
@@ -67,12 +93,12 @@ class Scored(Result):
         """The main scores as text with their intervals, a line for each predictor."""
         names = self.scores.loc[self.scores["metric"] == "auroc", "predictor"]
         return pd.DataFrame(
-            {"predictor": name} | {m: self._text(m, name).replace(" (", "\n(") for m in _METRICS} for name in names
+            {"predictor": name} | {m: self._text(m, name).replace(" (", "\n(") for m in self._shown} for name in names
         )
 
     def _line(self, metric: str, predictor: str = "probe") -> tuple[float, float, float]:
-        known = {*_METRICS, *self.scores["metric"], "r2_within_step", "r2_controlled", "r2_of_step"}
-        if metric not in known or predictor not in {*self.scores["predictor"], *NEEDS, "shuffled"}:
+        known = {*_METRICS, *self.scores["metric"], *_BEYOND_THE_STEP, *_WITHIN_STEP}
+        if metric not in known or predictor not in {*self.scores["predictor"], *NEEDS, "shuffled", "isotonic"}:
             raise PlanlensError(f"there is no score {metric!r} for {predictor!r}: see .scores")
         found = self.scores[(self.scores["metric"] == metric) & (self.scores["predictor"] == predictor)]
         value, low, high = found[["value", "low", "high"]].to_numpy()[0] if len(found) else [np.nan] * 3
@@ -81,8 +107,23 @@ class Scored(Result):
     def _text(self, metric: str, predictor: str = "probe") -> str:
         return with_interval(*self._line(metric, predictor))
 
-    def _classes(self) -> str:
-        return f"A row is active where its label is above τ = {number(self.tau)}, as {self.positive_share:.0%} are."
+    def _is_above_zero(self, metric: str, predictor: str = "probe") -> bool | None:
+        """Whether the score's interval lies above zero. None for a positive score whose interval is withheld."""
+        value, low, _ = self._line(metric, predictor)
+        return None if value > 0 and np.isnan(low) else low > 0
+
+    def _withheld(self) -> dict[str, str]:
+        """For each of the probe's scores that has no interval, the reason."""
+        lines = self.scores[(self.scores["predictor"] == "probe") & (self.scores["withheld"] != "")]
+        return dict(zip(lines["metric"], lines["withheld"], strict=True))
+
+    def _active_rows(self, classes: list[Any]) -> str:
+        rule = repr(classes[1]) if classes else f"above τ = {number(self.tau)}"
+        return f"A row is active where its label is {rule}, as {self.positive_share:.0%} are."
+
+    def _predictions_in_given_order(self) -> pd.DataFrame:
+        predictors = pd.factorize(self.predictions["predictor"])[0]
+        return self.predictions.iloc[np.lexsort([self.predictions["row"], predictors])].reset_index(drop=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,8 +142,19 @@ class Evaluation(Scored):
 
     @property
     def beats_clock(self) -> bool | None:
-        """Whether the state explains anything with the step held fixed. None where steps are not known."""
-        return None if CLOCK not in {*self.scores["predictor"]} else self._line("r2_within_step")[1] > 0
+        """Whether the state explains anything with the step held fixed.
+
+        None where steps are not known, or where `r2_within_step` is positive and its interval is withheld.
+        """
+        return self._is_above_zero("r2_within_step") if CLOCK in {*self.scores["predictor"]} else None
+
+    def _classes(self) -> str:
+        return self._active_rows(self.probe.classes)
+
+    def _in_given_order(self) -> Self:
+        """With the predictions in the order of the user's rows."""
+        order = np.argsort(self.predictions["row"].to_numpy()[: len(self._groups)])
+        return replace(self, predictions=self._predictions_in_given_order(), _groups=self._groups[order])
 
     @property
     def verdict(self) -> list[str]:
@@ -114,31 +166,36 @@ class Evaluation(Scored):
         for name, words in [("length_only", "The prompt's length alone"), ("bag_of_words", "A bag of words")]:
             if name not in {*self.scores["predictor"]}:
                 said.append(f"There is no {name} baseline, since the rows have no {NEEDS[name]} column.")
-            elif not self._line("auroc_gain", name)[1] > 0:
+            elif (is_better := self._is_above_zero("auroc_gain", name)) is None:
+                said.append(f"{words} scores {self._text('auroc', name)}, and the probe's lead has no interval.")
+            elif not is_better:
                 said.append(f"{words} scores {self._text('auroc', name)}, and the probe is not clearly better.")
         training = self.probe.training
         if training["protocol"] == "paper":
             said.append(
                 "These are the paper's folds: steps of one episode fall on both sides, which can inflate scores."
             )
-        elif training["grouped_by"] is None:
+        elif training["folds_by"] is None:
             said.append("The rows have no episode column, so folds and intervals treat them as independent.")
         return said
 
     def _against_the_clock(self) -> list[str]:
-        if self.beats_clock is None:
+        if CLOCK not in {*self.scores["predictor"]}:
             return ["The rows have no offset or step column, so it is not known whether the probe is only a clock."]
         clock = f"The step alone scores an AUROC of {self._text('auroc', CLOCK)}"
         if np.isnan(self.score("r2_within_step")):
             return [f"{clock} and gives the labels exactly, so the probe is no better than a clock."]
         within = f"With the step held fixed, the state explains R² = {self._text('r2_within_step')} of what is left"
+        if self.beats_clock is None:
+            reason = self._withheld()["r2_within_step"]
+            return [f"{clock}. {within}. It is not known whether the probe is only a clock: {reason}."]
         if not self.beats_clock:
             fixed = len(self.probe.training["alphas"]) == 1
             advice = "A fixed penalty can overfit and miss what the state holds: let the folds choose among several."
             return [f"{clock}. {within}: the probe is no better than a clock.", *[advice] * fixed]
         said = [f"{clock}. {within}, so the state holds more than the step."]
-        if not self._line("auroc_gain", CLOCK)[1] > 0:
-            said.append("Even so, at telling active rows from the others the probe is no better than a clock.")
+        if self._is_above_zero("auroc_gain", CLOCK) is False:
+            said.append("Even so, at telling the classes apart the probe is no better than a clock.")
         if self.held_fixed:
             remains = "Something remains" if self._line("r2_controlled")[1] > 0 else "Nothing clearly remains"
             others = " and ".join(self.held_fixed)
@@ -148,7 +205,7 @@ class Evaluation(Scored):
     def summary(self) -> dict[str, Any]:
         """The headline numbers."""
         return {
-            **{metric: self.score(metric) for metric in [*_METRICS, "r2_within_step", "r2_controlled", "r2_of_step"]},
+            **{metric: self.score(metric) for metric in [*self._shown, *_BEYOND_THE_STEP]},
             **{f"{m}_{name}": self.score(m, name) for name in ["shuffled", *NEEDS] for m in ("auroc", "r2")},
             **{f"{m}_isotonic": self.score(m, "isotonic") for m in ("f1", "brier", "ece")},
             **{key: getattr(self, key) for key in ("p_value", "tau", "positive_share", "beats_clock", "chosen_layers")},
@@ -156,6 +213,8 @@ class Evaluation(Scored):
             "alpha": self.probe.training["alpha"],
             "rows": len(self._groups),
             "groups": int(self._groups.max()) + 1,
+            "rows_before_plan_left_out": self.probe.training["left_out"],
+            "withheld": self._withheld(),
         }
 
     def lead_time(self, events: Mapping[Any, int | None], *, alarm: str = "inactive") -> pd.DataFrame:
@@ -186,6 +245,9 @@ class Evaluation(Scored):
 class Transfer(Scored):
     """A probe's scores on states that it was not fitted on.
 
+    `p_value_within_step` tests whether the probe's values follow the labels with the step held fixed. A probe that
+    is only a clock fails that test, and passes the test against shuffled labels that gives `p_value`.
+
     The predictor `probe` is zero-shot, `isotonic` is recalibrated on the target's training folds, and `own`
     is the target's own probe, whose whole evaluation is `own`. `angle` is in degrees, between the probe and
     one fitted at the same `layer` of the target. `chance_angles` bound the central 95% for probes fitted to
@@ -197,35 +259,54 @@ class Transfer(Scored):
     chance_angles: tuple[float, float]
     random_angles: tuple[float, float]
     own: Evaluation
+    p_value_within_step: float
+
+    @property
+    def beats_clock(self) -> bool | None:
+        """Whether `p_value_within_step` is under 0.05. None where steps are not known."""
+        return self.p_value_within_step < 0.05 if CLOCK in {*self.scores["predictor"]} else None
 
     @property
     def verdict(self) -> list[str]:
         chance = "better" if self.p_value < 0.05 else "no better"
         low, high = self.chance_angles
         aligned = "closer than" if self.angle < low else "no closer than"
-        said = [
-            self._classes(),
-            f"Zero-shot at layer {self.layer}, the AUROC is {self._text('auroc')}, {chance} than chance "
-            f"(p = {number(self.p_value)}). The target's own probe scores {self._text('auroc', 'own')}.",
+        clock = "" if self.beats_clock is None else f", and the step alone {self._text('auroc', CLOCK)}"
+        return [
+            self._against_the_clock(),
+            self._active_rows(self.own.probe.classes),
+            f"Zero-shot at layer {self.layer}, the AUROC over all steps is {self._text('auroc')}, {chance} than "
+            f"shuffled labels (p = {number(self.p_value)}), which is a test that a clock can pass. The target's own "
+            f"probe scores {self._text('auroc', 'own')}{clock}.",
             f"Isotonic recalibration takes F1 from {self._text('f1')} to {self._text('f1', 'isotonic')}.",
             f"The two directions are {self.angle:.1f}° apart, {aligned} chance: probes fitted to shuffled labels "
             f"lie {low:.1f}° to {high:.1f}° away.",
         ]
-        if self.own.beats_clock is not None:
-            more = "carries over more than" if self._line("correlation_within_step")[1] > 0 else "is no better than"
-            said.append(
-                f"The step alone scores {self._text('auroc', CLOCK)} on the target. With the step held fixed, the "
-                f"probe's values correlate {self._text('correlation_within_step')} with the labels: it {more} a clock."
-            )
-        return said
+
+    def _against_the_clock(self) -> str:
+        if self.beats_clock is None:
+            return "The rows have no offset or step column, so it is not known whether the probe is only a clock."
+        if np.isnan(self.p_value_within_step):
+            return "At no step do both the labels and the probe's values vary, so the probe is no better than a clock."
+        groups = self.own.summary()["groups"]
+        if 0.5**groups >= 0.05:
+            return f"{groups} tasks are too few for the test with the step held fixed to show more than a clock."
+        more = "carries over more than" if self.beats_clock else "is no better than"
+        return (
+            f"With the step held fixed, the probe {more} a clock (p = {number(self.p_value_within_step)}): its "
+            f"values correlate {self._text('correlation_within_step')} with the labels."
+        )
 
     def summary(self) -> dict[str, Any]:
-        """The headline numbers."""
+        """The headline numbers, first those with the step held fixed."""
         keys = ("p_value", "tau", "positive_share", "layer", "angle", "chance_angles", "random_angles")
         return {
-            **{metric: self.score(metric) for metric in [*_METRICS, "correlation_within_step"]},
+            "p_value_within_step": self.p_value_within_step,
+            "beats_clock": self.beats_clock,
+            **{metric: self.score(metric) for metric in [*_WITHIN_STEP, *_METRICS]},
             **{f"auroc_{name}": self.score("auroc", name) for name in ["own", "shuffled", *NEEDS]},
             "f1_isotonic": self.score("f1", "isotonic"),
             **{key: getattr(self, key) for key in keys},
-            **{key: self.own.summary()[key] for key in ("rows", "groups")},
+            **{key: self.own.summary()[key] for key in ("rows", "groups", "rows_before_plan_left_out")},
+            "withheld": self._withheld(),
         }

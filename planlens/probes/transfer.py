@@ -1,6 +1,7 @@
 """A probe on another domain or another model."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,12 @@ from planlens.errors import PlanlensError, warn
 from planlens.files import PathLike
 from planlens.layers import EMBED, FINAL_NORM, Layer, pick_layers
 from planlens.pairing import match_rows
-from planlens.probes import scores
-from planlens.probes.dataset import Dataset, step_column
+from planlens.probes import scores, within_step
+from planlens.probes.dataset import Dataset, before_plan, group_column
 from planlens.probes.evaluate import evaluate
 from planlens.probes.fit import Method, out_of_fold
 from planlens.probes.probe import Probe, same_model
-from planlens.probes.results import Transfer
+from planlens.probes.results import Transfer, shuffled_lines
 from planlens.probes.thresholds import Tau, isotonic_curve
 from planlens.storage.activations import Activations, column
 from planlens.storage.folder import Folder
@@ -34,11 +35,16 @@ def transfer_probe(
     layer: Layer | None = None,
     tau: Tau = None,
     folds: int = 5,
+    groups: Any = None,
+    keep_before_plan: bool | None = None,
     seed: int = 0,
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Transfer:
     """Score a probe, as it is, on other states, beside the target's own probe and baselines.
+
+    Read `p_value_within_step` first: a probe that is only a clock transfers too, and fails that test alone.
+    `groups` and `keep_before_plan` are as in `evaluate_probe`, and the second defaults to the probe's own.
 
     Tasks that the probe was fitted on are left out. On another model `layer` defaults to the same relative
     depth; on one of another width, use `map_probe` first. `tau` defaults to the rule that the probe was
@@ -46,19 +52,27 @@ def transfer_probe(
     """
     Folder(out, Transfer._kind, overwrite).check()
     training = probe.training
-    data = Dataset.of(activations, labels, None, folds, training["protocol"], seed)
+    probe._require_two_classes("a transfer")
+    keep = _keeps_before_plan(probe) if keep_before_plan is None else keep_before_plan
+    protocol = training["protocol"] if groups is None else "grouped"
+    dataset = partial(Dataset.of, activations, labels, None, folds, protocol, seed, groups=groups, keep_before_plan=keep)
+    data = dataset()
+    _check_same_classes(probe, data)
     layer = _target_layer(probe, activations, layer)
     probe._check_reading(activations)
     seen = _in_training(probe, data, layer)
+    notes = []
     if seen.any():
         if seen.all():
             raise PlanlensError("the probe was fitted on every one of these tasks: fit it on some, and test on others")
-        warn(f"{seen.sum()} rows are of tasks that the probe was fitted on, and were left out")
-        unseen = activations.select(np.isin(np.arange(len(activations)), data.kept[~seen]))
-        data = Dataset.of(unseen, data.labels[~seen], None, folds, training["protocol"], seed)
+        notes.append(f"{seen.sum()} rows are of tasks that the probe was fitted on, and were left out.")
+        warn(notes[0])
+        data = dataset(among=~np.isin(np.arange(len(activations)), data.kept[seen]))
     values = probe.predict(data.states(layer))
 
-    method = Method.of(data, probe.kind, training["alphas"], training["scale"], training["tau"] if tau is None else tau)
+    if tau is None and not data.classes and not probe.classes:
+        tau = training["tau"]
+    method = Method.of(data, probe.kind, training["alphas"], training["scale"], tau)
     own = evaluate(data, method, 0, seed)
     rows = own.predictions.query("predictor == 'probe'").drop(columns="predictor")
     active, everything = rows["active"].to_numpy(), np.arange(len(values))
@@ -74,16 +88,15 @@ def transfer_probe(
         "isotonic": rows.assign(value=np.nan, score=recalibrated, probability=recalibrated),
     }
     metrics = scores.of_predictors(frames)
-    if (steps := step_column(data.rows)) is not None:
-        both = pd.DataFrame({"value": values, "label": data.labels})
-        centred = both - both.groupby(data.rows[steps]).transform("mean")
-        centred = centred * (centred.std() > 1e-9 * both.std())  # rounding correlates with nothing
-        metrics["probe", "correlation_within_step"] = scores.correlation(*centred.to_numpy().T)
+    p_within_step = np.nan
+    if (steps := within_step.steps_of(data.rows)) is not None:
+        p_within_step = within_step.p_value(values, data.labels, steps, data.groups, seed)
+        held_fixed = within_step.metrics(data, values, active, steps)
+        metrics |= {("probe", name): metric for name, metric in held_fixed.items()}
     table = scores.Bootstrap(data.groups, seed).table(metrics)
 
     sources = data.shuffles(_PERMUTATIONS, seed)
     null = scores.each_column(scores.auroc, active[sources], np.broadcast_to(values[:, None], sources.shape))
-    shuffled = pd.DataFrame([("shuffled", "auroc", *scores.null_range(null), "")], columns=table.columns)
     targets = method.targets(data, everything)[np.c_[everything, sources[:, :_CHANCE_PROBES]]]
     directions = method.learner(data, layer).fit(probe.kind, training["alpha"], everything, targets)[0]
     with np.errstate(invalid="ignore"):  # a shuffle with one class has no direction
@@ -94,8 +107,9 @@ def transfer_probe(
     def as_own(lines: pd.DataFrame) -> pd.DataFrame:
         return lines.query("predictor != 'isotonic'").replace({"predictor": {"probe": "own"}})
 
-    return Transfer(
-        scores=pd.concat([table, as_own(own.scores.query("metric != 'auroc_gain'")), shuffled], ignore_index=True),
+    own_scores = as_own(own.scores.query("metric != 'auroc_gain'"))
+    result = Transfer(
+        scores=pd.concat([table, own_scores, *shuffled_lines({"auroc": null})], ignore_index=True),
         predictions=pd.concat(
             [*(lines.assign(predictor=name) for name, lines in frames.items()), as_own(own.predictions)],
             ignore_index=True,
@@ -104,12 +118,15 @@ def transfer_probe(
         positive_share=own.positive_share,
         p_value=scores.p_value(table.query("predictor == 'probe' and metric == 'auroc'")["value"].item(), null),
         provenance=own.provenance,
+        _data_notes=[*notes, *data.notes],
         layer=layer,
         angle=float(angles[0]),
         chance_angles=scores.null_range(angles[1:])[1:],
         random_angles=(float(random[0]), float(random[1])),
-        own=own,
-    )._saved(out, overwrite)
+        own=own._in_given_order(),
+        p_value_within_step=p_within_step,
+    )
+    return replace(result, predictions=result._predictions_in_given_order())._saved(out, overwrite)
 
 
 def map_probe(probe: Probe, source: Activations, target: Activations, *, layer: Layer | None = None) -> Probe:
@@ -124,12 +141,14 @@ def map_probe(probe: Probe, source: Activations, target: Activations, *, layer: 
     usable = _seen(probe, rows)
     if usable is None:
         raise PlanlensError("the map needs to know the training episodes: fit the probe on rows with an episode column")
-    if "offset" in rows and probe.training["protocol"] != "paper":
-        usable = usable & ~rows["offset"].lt(1).to_numpy()
+    if not _keeps_before_plan(probe):
+        usable = usable & ~before_plan(rows)
     if usable.sum() < 10:
         raise PlanlensError(
             f"only {usable.sum()} paired steps are of the probe's training episodes: read those with both models"
         )
+    if (unpaired := probe.training["rows"] - usable.sum()) > 0:
+        warn(f"{unpaired} of the probe's training rows lack a state in one of the models, and were left out of the map")
     x = target.at(layer)[theirs[usable]].reshape(usable.sum(), -1).astype(np.float64)
     if not np.isfinite(x).all():
         raise PlanlensError("the target's states hold NaN or infinity: capture them again in float32")
@@ -142,10 +161,25 @@ def map_probe(probe: Probe, source: Activations, target: Activations, *, layer: 
         layer=layer,
         site=target.site,
         weights=fitted.coef_,
-        bias=float(fitted.intercept_),
+        bias=fitted.intercept_ if len(probe.classes) > 2 else float(fitted.intercept_),
         provenance=target.provenance,
         training=probe.training | {"mapped_from": origin},
     )
+
+
+def _keeps_before_plan(probe: Probe) -> bool:
+    """A probe of the first release does not say, and kept those rows under the paper's protocol only."""
+    return probe.training.get("keep_before_plan", probe.training["protocol"] == "paper")
+
+
+def _check_same_classes(probe: Probe, data: Dataset) -> None:
+    if len(data.classes) > 2:
+        raise PlanlensError(f"the probe tells two classes apart, and these labels have {len(data.classes)}: give two")
+    if probe.classes and data.classes and probe.classes != data.classes:
+        raise PlanlensError(
+            f"the probe's classes are {probe.classes}, and these labels' are {data.classes}: give the same in the "
+            f"same order, or True for each row that stands for {probe.classes[1]!r}"
+        )
 
 
 def _in_training(probe: Probe, data: Dataset, layer: Layer) -> np.ndarray:
@@ -153,7 +187,9 @@ def _in_training(probe: Probe, data: Dataset, layer: Layer) -> np.ndarray:
     named = _seen(probe, data.rows)
     if named is not None and (probe.training["grouped_by"] != "episode" or probe.training["mapped_from"]):
         return named
-    seen = np.isin(data.groups, data.groups[np.isin(data.marks(layer), probe.training["marks"])])
+    unit = group_column(data.rows)
+    tasks = pd.factorize(data.rows[unit])[0] if unit else data.groups
+    seen = np.isin(tasks, tasks[np.isin(data.marks(layer), probe.training["marks"])])
     if named is not None and (named & ~seen).any():
         warn("some episodes have the ids of the probe's training episodes: if they are the same, leave them out")
     return seen

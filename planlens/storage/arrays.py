@@ -15,6 +15,7 @@ from planlens.errors import PlanlensError
 from planlens.files import PathLike, to_json, write_atomically
 
 FORMAT_VERSION = 1
+NEWEST_FORMATS = {"probe": 2}  # of the kinds that have a later one
 
 
 def write_arrays(path: PathLike, kind: str, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
@@ -51,10 +52,11 @@ def check_format(header: Any, kind: str, path: PathLike) -> None:
     found = header.get("kind") if isinstance(header, dict) else None
     if found != kind:
         raise PlanlensError(f"{path} holds {found or 'nothing that planlens wrote'}, not {kind}: give another")
-    if header.get("format_version") != FORMAT_VERSION:
+    newest = NEWEST_FORMATS.get(kind, FORMAT_VERSION)
+    if header.get("format_version") not in range(FORMAT_VERSION, newest + 1):
         raise PlanlensError(
             f"{path} is in format {header.get('format_version')} and this planlens reads format "
-            f"{FORMAT_VERSION}: upgrade planlens"
+            f"{newest}: upgrade planlens"
         )
 
 

@@ -28,6 +28,7 @@ from planlens.probes.dataset import Dataset
 from planlens.probes.evaluate import evaluate
 from planlens.probes.fit import Method, out_of_fold
 from planlens.probes.probe import Probe
+from planlens.probes.results import withheld_notes
 from planlens.prompts.table import StepPrompts
 from planlens.report.numbers import with_interval
 from planlens.report.page import Report
@@ -170,12 +171,14 @@ def train_companion(
     baselines = _baselines(episodes)
     keys = pd.MultiIndex.from_frame(states.rows[KEYS])
     labelled = states.select(keys.isin(target.index))
+    notes = [*notes, *_left_out(keys, target.index)]
     keys = pd.MultiIndex.from_frame(labelled.rows[KEYS])
     labelled.rows = labelled.rows[[*KEYS, "task_id", "tokens"]].assign(text=baselines.pop("text")[keys].to_numpy())
 
     data = Dataset.of(labelled, target[keys].to_numpy(), layers, folds, "grouped", seed)
     method = Method.of(data, "logistic", PENALTIES, True, None)
     found = evaluate(data, method, 0, seed)
+    keys = keys[data.kept]
     fitted = {name: rows["score"].to_numpy() for name, rows in found.predictions.groupby("predictor")}
     values = {PROBE: fitted[PROBE], **{name: baselines[name][keys].to_numpy(float) for name in baselines}}
     values |= {"bag of words": fitted["bag_of_words"]} if "bag_of_words" in fitted else {}
@@ -187,14 +190,22 @@ def train_companion(
     return CompanionTraining(
         replace(found.probe, training=found.probe.training | training),
         scored,
-        predictions,
+        predictions.iloc[np.argsort(data.kept)].reset_index(drop=True),
         found.sweep[found.sweep["metric"] == "auroc"].reset_index(drop=True),
         table.reset_index(),
         labelling.agreement(table),
         states,
-        [*notes, *withheld_notes(scored["withheld"])],
+        [*notes, *withheld_notes(scored)],
         states.provenance | {"settings": settings},
     )._saved(out, overwrite)
+
+
+def _left_out(with_state: pd.Index, with_label: pd.Index) -> list[str]:
+    counts = {
+        "they have no label": (~with_state.isin(with_label)).sum(),
+        "the model read no reply for them": (~with_label.isin(with_state)).sum(),
+    }
+    return [f"{count} steps were left out, because {reason}." for reason, count in counts.items() if count]
 
 
 def _reply_states(
