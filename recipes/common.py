@@ -1,6 +1,7 @@
 """The command line that every recipe shares, and the replay that most of them start from."""
 
 import argparse
+import hashlib
 import re
 import sys
 import warnings
@@ -47,9 +48,13 @@ def errands(count: int) -> list[pl.Episode]:
 
 
 def one_for_each_task(args: argparse.Namespace) -> list[pl.Episode]:
-    """The user's episodes, such that no task can be on two sides of a split."""
+    """One episode of each of the user's tasks, so that no task can be on two sides of a split.
+
+    They are ordered by a digest of the task, so the order of the logs does not change a split.
+    """
     episodes = [episode for episode in pl.read_episodes(args.files) if episode.plan or args.plan]
-    return list({episode.task: episode for episode in episodes}.values())
+    by_task = {episode.task: episode for episode in sorted(episodes, key=lambda episode: episode.id)}
+    return sorted(by_task.values(), key=lambda episode: hashlib.sha256(str(episode.task).encode()).digest())
 
 
 def halves(args: argparse.Namespace) -> tuple[list[pl.Episode], list[pl.Episode]]:

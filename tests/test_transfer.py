@@ -4,6 +4,7 @@ from sklearn.metrics import roc_auc_score
 from synthetic import world
 
 import planlens as pl
+from planlens.probes import within_step
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,8 @@ def test_a_shared_direction_transfers_and_recalibration_mends_a_shift(probe):
     own = pl.fit_probe(states, labels, layers=[1])
     assert result.angle == pytest.approx(np.degrees(np.arccos(own.direction @ probe.direction)))
     assert result.angle < 25 < result.chance_angles[0] < 90 < result.chance_angles[1]
-    assert "carries over more than a clock" in str(result)
+    assert "carries over more than a clock" in result.notes[0]
+    assert result.p_value_within_step < 0.001
 
 
 def test_another_direction_does_not_transfer(probe):
@@ -37,7 +39,33 @@ def test_another_direction_does_not_transfer(probe):
 
 def test_a_clock_transfers_and_is_called_one():
     result = pl.transfer_probe(pl.fit_probe(*world("clock")[:2]), *world("clock", seed=1)[:2])
-    assert result.score("auroc") > 0.9 and "no better than a clock" in str(result)
+    assert result.score("auroc") > 0.9
+    assert result.p_value < 0.001
+    assert result.p_value_within_step > 0.05
+    assert "no better than a clock" in result.notes[0]
+    assert next(iter(result.summary())) == "p_value_within_step"
+
+
+def test_a_clock_of_the_step_is_no_signal_where_offsets_differ_from_steps():
+    states, labels, _ = world("clock", seed=1)
+    states.rows["offset"] += np.repeat(np.arange(40) % 4, 8)
+    assert not pl.transfer_probe(pl.fit_probe(*world("clock")[:2]), states, labels).beats_clock
+
+
+@pytest.mark.parametrize(("shared", "least", "most"), [(0, 0.02, 0.08), (0.7, 0.9, 1)])
+def test_the_test_with_the_step_held_fixed_passes_a_clock_one_time_in_20(shared, least, most):
+    """Episodes are unequally long and alike within, and the noise is skewed and shrinks with the step."""
+    rng = np.random.default_rng(0)
+    passed = []
+    for seed in range(300 if shared == 0 else 40):
+        lengths = rng.integers(3, 15, 20)
+        groups = np.repeat(np.arange(20), lengths)
+        steps = np.concatenate([np.arange(length) for length in lengths])
+        ours, theirs = rng.normal(size=(2, 20))[:, groups] + rng.normal(size=(2, len(groups)))
+        labels = (3 + np.exp(ours / 2)) / (1 + steps)
+        values = (3 + np.exp((shared * ours + theirs) / 2)) / (1 + steps)
+        passed.append(within_step.p_value(values, labels, steps, groups, seed) < 0.05)
+    assert least <= np.mean(passed) <= most
 
 
 def test_the_tasks_that_a_probe_was_fitted_on_are_left_out():

@@ -39,7 +39,9 @@ def evaluate_classes(data: Dataset, method: Method, shuffles: int, seed: int) ->
     truth = classes.numbers_of(data)
     indicators = np.eye(len(data.classes))[truth]
     by_class = [replace(data, labels=indicator) for indicator in indicators.T]
-    controls = {name: _for_each_class([make(one) for one in by_class]) for name, make in _CONTROLS.items() if make(data)}
+    controls = {
+        name: _for_each_class([make(one) for one in by_class]) for name, make in _CONTROLS.items() if make(data)
+    }
     probes = _Nested(data)
     beyond = {name: _Nested(data) for name in controls}
     for layer in data.layers:

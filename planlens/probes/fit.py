@@ -112,7 +112,9 @@ def fit_probe(
         for layer in data.layers:
             learner = method.class_learner(data, layer)
             for penalty in method.alphas:
-                candidates[layer, penalty] = out_of_fold(data, everything, partial(class_values, data, learner, penalty))
+                candidates[layer, penalty] = out_of_fold(
+                    data, everything, partial(class_values, data, learner, penalty)
+                )
         return final_class_probe(data, method, candidates, seed)
 
     def fitted(learner: Learner, alpha: float) -> np.ndarray:

@@ -28,12 +28,14 @@ _WITHIN_STEP = ("correlation_within_step", "auroc_within_step")
 def shuffled_lines(null: dict[str, np.ndarray]) -> list[pd.DataFrame]:
     """A line of `scores` for each metric under shuffled labels."""
     return [
-        pd.DataFrame([{"predictor": "shuffled", "metric": name} | Estimate(*scores.null_range(samples)).columns("value")])
+        pd.DataFrame(
+            [{"predictor": "shuffled", "metric": name} | Estimate(*scores.null_range(samples)).columns("value")]
+        )
         for name, samples in null.items()
     ]
 
 
-def withheld_notes(table: pd.DataFrame) -> list[str]:
+def _missing_intervals(table: pd.DataFrame) -> list[str]:
     """A sentence for each reason that a table of scores gives for a missing interval."""
     notes = []
     for reason, lines in table[table["withheld"] != ""].groupby("withheld", sort=False):
@@ -76,7 +78,7 @@ class Scored(Result):
     @property
     def notes(self) -> list[str]:  # type: ignore[override]
         """The verdict, the rows that were left out, and why an interval is missing."""
-        return [*self.verdict, *self._data_notes, *withheld_notes(self.scores)]
+        return [*self.verdict, *self._data_notes, *_missing_intervals(self.scores)]
 
     def _fill(self, report: "Report") -> None:
         from planlens.probes.plots import plot_reliability

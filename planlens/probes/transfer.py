@@ -55,7 +55,9 @@ def transfer_probe(
     probe._require_two_classes("a transfer")
     keep = _keeps_before_plan(probe) if keep_before_plan is None else keep_before_plan
     protocol = training["protocol"] if groups is None else "grouped"
-    dataset = partial(Dataset.of, activations, labels, None, folds, protocol, seed, groups=groups, keep_before_plan=keep)
+    dataset = partial(
+        Dataset.of, activations, labels, None, folds, protocol, seed, groups=groups, keep_before_plan=keep
+    )
     data = dataset()
     _check_same_classes(probe, data)
     layer = _target_layer(probe, activations, layer)

@@ -28,7 +28,6 @@ from planlens.probes.dataset import Dataset
 from planlens.probes.evaluate import evaluate
 from planlens.probes.fit import Method, out_of_fold
 from planlens.probes.probe import Probe
-from planlens.probes.results import withheld_notes
 from planlens.prompts.table import StepPrompts
 from planlens.report.numbers import with_interval
 from planlens.report.page import Report
@@ -195,7 +194,7 @@ def train_companion(
         table.reset_index(),
         labelling.agreement(table),
         states,
-        [*notes, *withheld_notes(scored)],
+        [*notes, *withheld_notes(scored["withheld"])],
         states.provenance | {"settings": settings},
     )._saved(out, overwrite)
 
