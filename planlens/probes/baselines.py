@@ -89,7 +89,7 @@ def _words(data: Dataset) -> Baseline | None:
         pairs = places.merge(places, on="episode").query("step_y <= step_x")
         earlier = sparse.csr_matrix((np.ones(len(pairs)), (pairs["index_x"], pairs["index_y"])), (len(rows),) * 2)
         bags.append(earlier @ bags[0])
-    bags = [bag[data.kept] for bag in bags]
+    bags = [bag[data.kept].sorted_indices() for bag in bags]  # so that sums round alike in any order of the rows
 
     def predict(train: np.ndarray, test: np.ndarray) -> np.ndarray:
         known = [bag[:, np.union1d(bag[train].indices, [0])] for bag in bags]  # the training rows' vocabulary
