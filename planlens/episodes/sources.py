@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 from planlens.episodes.archive import archive_records, is_archive
 from planlens.episodes.decode import MAX_DEPTH, file_records, too_deep
 from planlens.episodes.episode import Episode, Message
+from planlens.episodes.events import Events, is_log
+from planlens.episodes.readers import is_event
 from planlens.episodes.readers.blocks import is_conversation, is_message
 from planlens.episodes.readers.langchain import is_idle_update, is_update
 from planlens.errors import PlanlensError
@@ -58,7 +60,7 @@ def records_of(source: Any) -> Iterator[Record]:
             else:
                 yield Record(f"item {index}", str(index), value)
 
-    return _with_messages_gathered(each(), "0")
+    return _with_messages_gathered(_with_events_gathered(each(), None), "0")
 
 
 def plain(value: Any, place: str, depth: int = 0) -> Any:
@@ -131,9 +133,10 @@ def _file(path: Path) -> Iterator[Record]:
 
     stem, count = Path(path.name.removesuffix(".gz")).stem, 0
     found = (Record(place, stem, _rows_of(value) or value) for place, value in each())
-    for place, _, value, _ in _with_messages_gathered(found, stem):
+    for place, _, value, _ in _with_messages_gathered(_with_events_gathered(found, path), stem):
         # A list of episodes names them as JSON Lines would.
         several = isinstance(value, list) and not _is_part(next(filterfalse(is_idle_update, value), None))
+        several = several and not is_log(value, is_event)
         for index, item in enumerate(value if several else [value]):
             name = stem if isinstance(value, str) else f"{stem}-{count}"
             yield Record(f"{place}, record {index}" if several else place, name, item, path.absolute())
@@ -178,11 +181,28 @@ def _episode_of(row: Any) -> str | None:
     return next((str(row[key]) for key in _EPISODE_KEYS if isinstance(row, dict) and row.get(key) is not None), None)
 
 
+def _with_events_gathered(records: Iterator[Record], path: Path | None) -> Iterator[Record]:
+    """From the first event on, the records of one file, or those given in memory, join into one log."""
+    events = Events()
+    for record in records:
+        is_line = record.file is None and isinstance(record.value, dict)
+        if is_line and (events or is_event(record.value)):
+            events.append(record.value)
+            events.places.append(record.place.removeprefix(f"{path}, "))
+        else:
+            yield record
+    if events:
+        yield Record(str(path or "the list"), "0", events)
+
+
 def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Record]:
     """Records that are single messages join into one episode, or one for each value of a key such as `episode`."""
     gathered: dict[Any, Record] = {}
     for record in records:
         value = record.value
+        if is_log(value, is_event):
+            yield record
+            continue
         if isinstance(value, list) and value and is_message(value[0]) and _episode_of(value[0]):
             yield from _with_messages_gathered((record._replace(value=row) for row in value), stem)
             continue

@@ -1,7 +1,8 @@
 """One reader for each format, and the search for episodes inside a wrapper.
 
 A reader is a module with `recognises(record)`, and `read(record, default_id)`, which gives no episode where it
-finds nothing to read.
+finds nothing to read. A format with one event a line also has `is_event(value)`: from the first such line on, a file's
+lines are gathered into one record, a list. A reader tells `account.leave_out` of the text that it skips on purpose.
 """
 
 from collections.abc import Mapping
@@ -25,6 +26,11 @@ FORMATS: dict[str, Any] = {
 }
 _READERS = list(dict.fromkeys(FORMATS.values()))
 _WRAPPERS = 4  # how deep episodes are looked for
+
+
+def is_event(value: Any) -> bool:
+    """Whether this is a line of a log that must be read whole."""
+    return any(reader.is_event(value) for reader in _READERS if hasattr(reader, "is_event"))
 
 
 def episodes_in(record: Any, name: str, format: str | None) -> list[Episode | PlanlensError]:

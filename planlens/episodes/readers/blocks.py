@@ -85,6 +85,10 @@ class Transcript:
         else:
             self._add_turn({key.lower(): value for key, value in raw.items()})
 
+    def lacks(self, *parts: str) -> None:
+        """Say that the agent saw parts which the log does not hold, such as "system prompt" or "tool definitions"."""
+        self.omitted.update({f"{part} (not in the log)": 1 for part in parts})
+
     def episode(self, name: Any, format: str, meta: Mapping[str, Any], tools: Any = ()) -> Episode:
         fields = dict(meta) | ({"omitted": dict(self.omitted)} if self.omitted else {})
         return Episode(name, tuple(self.messages), fields, tool_definitions(tools), format)

@@ -1,0 +1,35 @@
+"""Logs in which a record is one event of a run, so that a reader needs all of a file's records together."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from planlens.errors import PlanlensError
+
+_LOOKED_AT = 20  # of a list's first items, in which one of a format's own events must be
+
+
+class Events(list[Any]):
+    """A file's records, with the place of each, such as `line 7`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: list[str] = []
+
+
+def is_log(record: Any, is_event: Callable[[Any], bool]) -> bool:
+    """Whether the record is a list of one format's events."""
+    return isinstance(record, list) and any(map(is_event, record[:_LOOKED_AT]))
+
+
+@contextlib.contextmanager
+def at_event(events: Sequence[Any], index: int) -> Iterator[None]:
+    """An error inside this block names the event's place."""
+    place = events.places[index] if isinstance(events, Events) else f"event {index}"
+    try:
+        yield
+    except PlanlensError as error:
+        raise PlanlensError(f"{place}: {error}") from None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        fault = f"{type(error).__name__}: {error}"
+        raise PlanlensError(f"{place}: a field is missing or has the wrong type ({fault}): mend it") from None
