@@ -3,13 +3,22 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from planlens.errors import PlanlensError
 
 Call = Mapping[str, Any]
+PlanKind = Literal["list", "item", "proposal", "file", "checklist"]
 
-_NOT_PROSE = ("status", "id", "priority", "command", "type")
+# Names of tools, in lower case and without underscores.
+_LIST_TOOLS = ("todowrite", "writetodos", "updateplan", "tasktracker", "updatetodo", "updatetodolist", "settodolist")
+_ITEM_TOOL = "taskcreate"  # one call for each item of the plan
+_PROPOSAL_TOOL = "exitplanmode"
+_CHECKLIST = "task_progress"  # Cline's, on any call
+_PLAN_FILE = re.compile(r"\.claude[/\\]plans[/\\][^/\\]+\.md$")
+_FILE_TEXTS = ("content", "old_string", "new_string")
+_PATHS = ("planFilePath", "plan_path", "plan_filename")
+_NOT_PROSE = ("status", "id", "priority", "command", "type", "operation", "allowedPrompts", *_PATHS)
 _QUOTES: tuple[Callable[[str], str], ...] = (
     str,
     lambda text: repr(text)[1:-1],
@@ -52,10 +61,55 @@ def map_strings(value: Any, change: Callable[[str], str], skip: tuple[str, ...] 
     return change(value) if isinstance(value, str) else value
 
 
+def plan_kind(call: Call) -> PlanKind | None:
+    """How a call writes a plan, if it does.
+
+    A `list` is a whole to-do list, and an `item` is one entry. A `proposal` ends plan mode, and may repeat a `file`
+    that was written before. A `checklist` is one argument of a call that does something else.
+    """
+    arguments = call["function"]["arguments"]
+    keys = arguments if isinstance(arguments, Mapping) else {}
+    name = re.split(r"__|[.:]", call["function"]["name"])[-1].lower().replace("_", "")
+    if name in _LIST_TOOLS or (name in ("todo", "managetodolist") and ("todos" in keys or "todoList" in keys)):
+        return "list"
+    if name == _ITEM_TOOL and "subject" in keys:
+        return "item"
+    if name == _PROPOSAL_TOOL:
+        return "proposal"
+    if name in ("write", "edit") and _PLAN_FILE.search(str(keys.get("file_path"))):
+        return "file"
+    return "checklist" if _CHECKLIST in keys else None
+
+
+def plan_arguments(call: Call) -> tuple[str, ...]:
+    """The arguments that hold the plan, where the call is also an action. Empty for every other call."""
+    kind = plan_kind(call)
+    return _FILE_TEXTS if kind == "file" else (_CHECKLIST,) if kind == "checklist" else ()
+
+
+def with_arguments(call: Call, keep: Callable[[str], bool]) -> dict[str, Any]:
+    """The call with only some of its arguments."""
+    arguments = {key: value for key, value in call["function"]["arguments"].items() if keep(key)}
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def action_only(call: Call) -> dict[str, Any]:
+    """A call that has `plan_arguments`, without them and without its tags."""
+    untagged = {key: value for key, value in call.items() if key != "tags"}
+    return with_arguments(untagged, lambda key: key not in plan_arguments(call))
+
+
 def map_prose(call: Call, change: Callable[[str], str]) -> dict[str, Any]:
-    """The call with each text in its arguments changed, but for statuses, ids and the like."""
-    function = call["function"]
-    return {**call, "function": {**function, "arguments": map_strings(function["arguments"], change, _NOT_PROSE)}}
+    """The call with each text in its arguments changed, but for statuses, ids and the like.
+
+    In a call that has `plan_arguments`, only those are prose.
+    """
+    arguments = call["function"]["arguments"]
+    if own := plan_arguments(call):
+        arguments = {key: map_strings(value, change) if key in own else value for key, value in arguments.items()}
+    else:
+        arguments = map_strings(arguments, change, _NOT_PROSE)
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def prose_of(call: Call) -> list[str]:

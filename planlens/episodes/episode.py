@@ -9,7 +9,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from planlens.episodes.calls import Echo, call_id, echoes_of, prose_of, tool_call, with_prose
+from planlens.episodes.calls import (
+    Echo,
+    action_only,
+    call_id,
+    echoes_of,
+    plan_arguments,
+    prose_of,
+    tool_call,
+    with_prose,
+)
 from planlens.episodes.grammar import action_label
 from planlens.errors import PlanlensError
 
@@ -273,6 +282,8 @@ class Episode:
         steps, kept, gone = set(self.steps), [], set[int]()
         for index, message in enumerate(self.messages):
             whole = bool({PLAN, GUARD} & {*message.tags}) and index not in steps
+            if not whole:
+                message = _without_plan_arguments(message)
             calls = range(len(message.tool_calls)) if whole else message.calls(PLAN)
             gone.update(self.results(index, calls))
             if whole or index in gone:
@@ -318,6 +329,13 @@ def echoes(messages: Sequence[Message], tag: str) -> list[tuple[int, int, int, E
                 for echo in echoes_of(message.tool_calls[call], messages[result].content):
                     found[result, echo.start] = index, call, result, echo
     return [found[place] for place in sorted(found, reverse=True)]
+
+
+def _without_plan_arguments(message: Message) -> Message:
+    """A call that carries the plan beside its own work, as Cline's do, loses only the plan."""
+    carriers = [index for index in message.calls(PLAN) if plan_arguments(message.tool_calls[index])]
+    calls = (action_only(call) if index in carriers else call for index, call in enumerate(message.tool_calls))
+    return replace(message, tool_calls=tuple(calls)) if carriers else message
 
 
 def _text(content: Any) -> str:

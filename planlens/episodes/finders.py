@@ -5,8 +5,6 @@ import re
 from planlens.episodes.episode import Message
 from planlens.episodes.grammar import action_opening
 
-PLAN_TOOLS = ("todowrite", "write_todos", "todo_write", "update_plan", "task_tracker")
-
 _FIELD = re.compile(r'"plan"\s*+:\s*+"((?:[^"\\]|\\.)++)"')
 _ITEM = r"[ \t]*+(?:\*\*)?(?:Step )?{}[.):](?:\*\*)?[ \t]++\S[^\n]*+(?:\n[ \t]++(?!\d)\S[^\n]*+)*+"
 _LIST = re.compile("^" + _ITEM.format("1") + r"(?:\n++" + _ITEM.format(r"(?!1\D)\d+") + ")++", re.MULTILINE)

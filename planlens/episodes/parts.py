@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from planlens.episodes.calls import Call
+from planlens.episodes.calls import Call, plan_arguments, with_arguments
 from planlens.episodes.episode import GUARD, PLAN, REVISION, SETUP, Episode, Message
 from planlens.episodes.turns import action_start
 
@@ -28,9 +28,8 @@ class Part:
         if self.kind == TOOLS and self.index < 0:
             return ", ".join(str(tool["function"].get("name")) for tool in episode.tools if "function" in tool)
         message = episode.messages[self.index]
-        calls = [
-            f"{call['name']}({call['arguments']})" for call in (message.tool_calls[i]["function"] for i in self.calls)
-        ]
+        functions = (_share(message.tool_calls[i], self.kind == PLAN)["function"] for i in self.calls)
+        calls = [f"{function['name']}({function['arguments']})" for function in functions]
         return message.reasoning if self.reasoning else "\n".join(calls) or message.content[self.start : self.end]
 
 
@@ -73,10 +72,13 @@ def without(episode: Episode, parts: Sequence[Part], stand_in: str = "") -> list
     emptied: dict[int, set[int]] = {}
     for part in sorted((part for part in parts if part.index >= 0), key=lambda part: -part.start):
         message = messages[part.index]
-        calls = [_emptied(call, stand_in) if i in part.calls else call for i, call in enumerate(message.tool_calls)]
+        calls = list(message.tool_calls)
+        for i in part.calls:
+            calls[i] = _emptied(calls[i], episode.messages[part.index].tool_calls[i], part.kind == PLAN, stand_in)
         message = replace(message, reasoning=stand_in) if part.reasoning else replace(message, tool_calls=tuple(calls))
         messages[part.index] = message.splice(part.start, part.end, stand_in) if part.end else message
-        emptied.setdefault(part.index, set()).update(part.calls)
+        bare = [i for i in part.calls if not calls[i]["function"]["arguments"]]
+        emptied.setdefault(part.index, set()).update(bare)
     for index in emptied if not stand_in else ():
         message = messages[index]
         if not (message.content.strip() or message.reasoning) and len(emptied[index]) == len(message.tool_calls):
@@ -88,11 +90,25 @@ def without(episode: Episode, parts: Sequence[Part], stand_in: str = "") -> list
     return [None if index in gone else message for index, message in enumerate(messages)]
 
 
-def _emptied(call: Call, stand_in: str) -> Call:
-    return {
-        **call,
-        "function": {"name": stand_in or call["function"]["name"], "arguments": {stand_in: 0} if stand_in else {}},
-    }
+def _is_shared(call: Call) -> bool:
+    """Whether some of a call's arguments are a plan, and the others an action."""
+    return bool({PLAN, REVISION} & {*call.get("tags", ())} and plan_arguments(call))
+
+
+def _share(call: Call, of_plan: bool) -> Call:
+    """The plan's share of a call, or the action's."""
+    return with_arguments(call, lambda key: (key in plan_arguments(call)) == of_plan) if _is_shared(call) else call
+
+
+def _emptied(call: Call, original: Call, of_plan: bool, stand_in: str) -> Call:
+    name = call["function"]["name"]
+    arguments = {stand_in: 0} if stand_in else {}
+    if _is_shared(original):
+        dropped = _share(original, of_plan)["function"]["arguments"]
+        arguments |= with_arguments(call, lambda key: key not in dropped)["function"]["arguments"]
+        if of_plan:
+            return {**call, "function": {"name": name, "arguments": arguments}}
+    return {**call, "function": {"name": stand_in or name, "arguments": arguments}}
 
 
 def _own_parts(message: Message, base: Part) -> Iterator[Part]:
@@ -107,7 +123,7 @@ def _own_parts(message: Message, base: Part) -> Iterator[Part]:
     yield replace(base, kind="action", start=acts, end=length)
     if planned:
         yield replace(base, kind=PLAN, calls=planned)
-    if others := tuple(i for i in range(len(message.tool_calls)) if i not in planned):
+    if others := tuple(i for i, call in enumerate(message.tool_calls) if i not in planned or _is_shared(call)):
         yield replace(base, kind="action", calls=others)
 
 

@@ -1,10 +1,11 @@
 """Finding an episode's plan, and moving it into a guard exchange."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from planlens.episodes import finders
-from planlens.episodes.calls import prose_of
+from planlens.episodes.calls import Call, plan_arguments, plan_kind, prose_of
 from planlens.episodes.episode import GUARD, PLAN, REVISION, SETUP, Episode, Message, Span
 from planlens.episodes.grammar import find_thought
 from planlens.errors import PlanlensError
@@ -16,6 +17,7 @@ GUARD_RESUME = "Continue."
 _MOVED = "moved to a guard"
 
 _KINDS = ("first-thought", "plan-tool", "numbered-list", "with-revisions")
+_COMPLETES = (("item", "item"), ("file", "file"), ("file", "proposal"))  # kinds of call: so far, and next
 _GUARDED = "guard exchange"
 _KEPT_APART = (_MOVED, _GUARDED, "planning step")  # sources whose plan is no step, whatever else is chosen
 
@@ -186,19 +188,39 @@ def _guard(episode: Episode) -> Episode | None:
 
 
 def _plan_tool(episode: Episode) -> Episode | None:
-    """The first call that sets out a plan. The later ones are revisions."""
-    messages, source = list(episode.messages), None
+    """The first call that sets out a plan, with the calls that complete that plan. The later ones are revisions."""
+    messages = list(episode.messages)
+    source = None
+    unfinished = None  # the kind of call that began a plan which further calls may complete
     for index in episode.steps:
         calls = list(messages[index].tool_calls)
         for place, call in enumerate(calls):
-            name = call["function"]["name"]
-            if re.split(r"__|[.:]", name)[-1].lower() in finders.PLAN_TOOLS and "".join(prose_of(call)).strip():
-                calls[place] = {**call, "tags": [REVISION if source else PLAN]}
-                source = source or f"plan tool {name}"
+            kind = plan_kind(call)
+            if kind is None or not "".join(prose_of(call)).strip():
+                continue
+            is_plan = source is None or (unfinished, kind) in _COMPLETES
+            calls[place] = {**call, "tags": [PLAN if is_plan else REVISION]}
+            if is_plan:
+                unfinished = kind
+            source = source or _call_source(call)
+        only_plans = _only_plans(calls, PLAN)
+        if unfinished == "item" and not only_plans:
+            unfinished = None
         if tuple(calls) != messages[index].tool_calls:
-            alone = (PLAN,) * (len(calls) == 1 and calls[0]["tags"] == [PLAN])
-            messages[index] = replace(messages[index], tool_calls=tuple(calls), tags=messages[index].tags + alone)
+            tags = messages[index].tags + (PLAN,) * only_plans
+            messages[index] = replace(messages[index], tool_calls=tuple(calls), tags=tags)
     return replace(episode, messages=tuple(messages), plan_source=source) if source else None
+
+
+def _call_source(call: Call) -> str:
+    if plan_kind(call) == "checklist":
+        return f"the argument {plan_arguments(call)[0]}"
+    return "plan mode's file" if plan_kind(call) == "file" else f"plan tool {call['function']['name']}"
+
+
+def _only_plans(calls: Sequence[Call], tag: str) -> bool:
+    """Whether a response has calls, each with that tag, and none that is also an action."""
+    return bool(calls) and all(tag in call.get("tags", ()) and not plan_arguments(call) for call in calls)
 
 
 def _with_revisions(episode: Episode) -> Episode:
@@ -212,7 +234,7 @@ def _with_revisions(episode: Episode) -> Episode:
             for i, call in enumerate(message.tool_calls)
         ]
         tags = message.tags
-        if REVISION in tags or (len(calls) == 1 and message.calls(REVISION)):
+        if REVISION in tags or _only_plans(message.tool_calls, REVISION):
             tags = (PLAN,)
         elif follows and message.role == "user" and message.content == _resume(episode):
             tags = (GUARD,)
