@@ -14,7 +14,7 @@ def recognises(record: Any) -> bool:
 
 def read(record: Any, default_id: str) -> list[Episode]:
     fields, turns = _split(record)
-    return [build(fields, turns, default_id, "langchain", _converted)] if turns else []
+    return [build(fields, turns, default_id, "langchain", as_chat)] if turns else []
 
 
 def is_update(value: Any) -> bool:
@@ -23,7 +23,7 @@ def is_update(value: Any) -> bool:
     messages = update.get("messages") if isinstance(update, Mapping) else None
     if not (isinstance(messages, list) and messages and is_langchain(messages[0])):
         return False
-    return {*value} <= {"agent", "model", "tools"} or _converted(messages[0])["role"] in ("ai", "tool")
+    return {*value} <= {"agent", "model", "tools"} or as_chat(messages[0])["role"] in ("ai", "tool")
 
 
 def is_idle_update(value: Any) -> bool:
@@ -42,7 +42,7 @@ def _split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
     return split(record)
 
 
-def _converted(raw: Any) -> Any:
+def as_chat(raw: Any) -> Any:
     if not is_langchain(raw):
         return {"role": raw[0], "content": raw[1]} if isinstance(raw, list) and len(raw) == 2 else raw
     data = raw.get("kwargs") or raw.get("data") or raw
