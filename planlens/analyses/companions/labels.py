@@ -1,6 +1,5 @@
 """Labels for steps: from a stated rule, from a monitor, or from the user."""
 
-import os
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
@@ -9,13 +8,12 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import cohen_kappa_score
 
+from planlens.analyses.companions.label_files import WORDS, given_labels
 from planlens.analyses.companions.scan import scan
 from planlens.companion.llm import LLMMonitor
-from planlens.companion.verdict import ON_TRACK, STATUSES, UNKNOWN
 from planlens.episodes.episode import Episode
 from planlens.episodes.turns import times_before, turns_of
 from planlens.errors import PlanlensError
-from planlens.files import note_input
 
 HORIZON = 3
 RULES = {
@@ -23,8 +21,6 @@ RULES = {
     "soon": f"before an episode's first looping step, one comes within the next {HORIZON}",
 }
 KEYS = ["episode", "step"]
-_WORDS = {"1": 1.0, "1.0": 1.0, "true": 1.0, "0": 0.0, "0.0": 0.0, "false": 0.0, "": np.nan, "nan": np.nan}
-_WORDS |= {name.lower(): np.nan if name == UNKNOWN else float(name != ON_TRACK) for name in STATUSES}
 
 
 def named_sources(sources: Any) -> dict[str, Any]:
@@ -47,9 +43,9 @@ def label_table(
             columns[name] = pd.Series(np.concatenate([by_rule(episode, source) for episode in episodes]), index)
         elif callable(source):
             verdicts = scan(source, episodes, model=model, seed=seed, progress=progress).set_index(KEYS)["status"]
-            columns[name] = verdicts.str.lower().map(_WORDS)
+            columns[name] = verdicts.str.lower().map(WORDS)
         else:
-            columns[name] = _given(source, index)
+            columns[name] = given_labels(source, index)
     return pd.DataFrame(columns).reindex(index).astype(float)
 
 
@@ -97,33 +93,3 @@ def _name(source: Any) -> str:
     if isinstance(source, LLMMonitor):
         return "model-labelled"
     return getattr(source, "__name__", type(source).__name__) if callable(source) else "user"
-
-
-def _given(source: Any, index: pd.MultiIndex) -> pd.Series:
-    place, form = "the labels", "give a table with the columns episode, step and label (0 or 1, or a status)"
-    if isinstance(source, str | os.PathLike):
-        place = str(source)
-        note_input(source)
-        try:
-            source = pd.read_csv(
-                source, dtype=str, keep_default_na=False, sep=None, engine="python", encoding="utf-8-sig"
-            )
-        except (OSError, ValueError) as error:
-            raise PlanlensError(
-                f"cannot read labels from {source} ({error}): use {', '.join(RULES)}, or a CSV file"
-            ) from None
-    if not (isinstance(source, pd.DataFrame) and {*KEYS, "label"} <= {*source}):
-        raise PlanlensError(f"{place}: {form}")
-    values: dict[tuple[str, int], float] = {}
-    texts = source[[*KEYS, "label"]].astype(object).fillna("").map(str).to_numpy()
-    for row, (episode, step, label) in enumerate(texts, 1):
-        key, word = (episode, int(step) if step.strip().isdecimal() else -1), label.strip().lower()
-        for is_wrong, problem in [
-            (word not in _WORDS, f"cannot read the label {label!r}"),
-            (key in values, "it repeats a step"),
-            (key not in index, f"there is no step {step} of episode {episode!r}"),
-        ]:
-            if is_wrong:
-                raise PlanlensError(f"{place}, row {row}: {problem}. Steps count from 0; {form}")
-        values[key] = _WORDS[word]
-    return pd.Series([values.get(key, np.nan) for key in index], index)
