@@ -94,7 +94,7 @@ def _blocks(path: Path) -> Generator[str, None, None]:
         chunks = _unpacked(file, path)
         first = next(chunks, b"")
         if first.startswith((b"PAR1\x15", b"ARROW1\0")):
-            raise PlanlensError(f"{path} is a Parquet or Arrow table: load it, and give read_episodes the table")
+            raise PlanlensError(f"{path} is a Parquet or Arrow table in a pipe or in gzip: save it as a plain file")
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(json.detect_encoding(first))(), True)
         lines = 1
         # There is no final call: a crash can cut a character in half, and then its record is reported as cut off.

@@ -19,6 +19,7 @@ from planlens.episodes.events import Events, is_log
 from planlens.episodes.readers import is_event
 from planlens.episodes.readers.blocks import is_conversation, is_message
 from planlens.episodes.readers.langchain import is_idle_update, is_update
+from planlens.episodes.tables import dataset_files, file_rows, is_table, rows_of
 from planlens.errors import PlanlensError
 
 _EPISODE_KEYS = (
@@ -42,6 +43,8 @@ class Record(NamedTuple):
 
 
 def records_of(source: Any) -> Iterator[Record]:
+    if hasattr(source, "to_batches") and hasattr(source, "column_names"):  # an Arrow table
+        source = rows_of(source.to_batches(), "the table")
     if hasattr(source, "columns") and hasattr(source, "to_dict"):
         source = source.to_dict("records") if hasattr(source, "iloc") else source.to_dicts()
     alone = isinstance(source, str | bytes | os.PathLike | Mapping) or hasattr(source, "model_dump")
@@ -115,6 +118,8 @@ def _files_in(path: Path) -> list[Path]:
         return [path]
     if (path / "stress.json").is_file() and (path / "episodes.jsonl").is_file():  # a recording
         return [path / "episodes.jsonl"]
+    if tables := dataset_files(path):
+        return tables
     inner = sorted(
         child
         for child in path.iterdir()
@@ -127,6 +132,8 @@ def _file(path: Path) -> Iterator[Record]:
     def each() -> Iterator[tuple[str, Any]]:
         if is_archive(path):
             yield from ((f"{path}, {name}", value) for name, value in archive_records(path))
+        elif is_table(path):
+            yield from ((f"{path}, row {index}", row) for index, row in enumerate(file_rows(path)))
         else:
             for line, value in file_records(path):
                 yield str(path) if isinstance(value, str) else f"{path}, line {line}", value

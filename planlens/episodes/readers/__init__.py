@@ -10,10 +10,23 @@ from dataclasses import replace
 from typing import Any
 
 from planlens.episodes.episode import Episode
-from planlens.episodes.readers import atif, chat, inspect_ai, langchain, react, sharegpt, smolagents, swe
+from planlens.episodes.readers import (
+    atif,
+    chat,
+    inspect_ai,
+    langchain,
+    langfuse,
+    otel,
+    react,
+    sharegpt,
+    smolagents,
+    swe,
+)
 from planlens.errors import PlanlensError
 
 FORMATS: dict[str, Any] = {
+    "langfuse": langfuse,
+    "otel": otel,
     "atif": atif,
     "inspect": inspect_ai,
     "swe-agent": swe,

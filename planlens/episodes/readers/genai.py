@@ -25,7 +25,9 @@ _WRAPPER_KEYS = ("message", "message_content", "tool_call", "tool")  # in OpenIn
 _ROLE_EVENT = re.compile(r"gen_ai\.\w+\.message")
 
 
-def fill(span: TraceSpan, attributes: Mapping[str, Any], events: Sequence[Event] = (), is_cut: bool = False) -> TraceSpan:
+def fill(
+    span: TraceSpan, attributes: Mapping[str, Any], events: Sequence[Event] = (), is_cut: bool = False
+) -> TraceSpan:
     """The span with what its attributes and events say of the request. `is_cut` says that the SDK dropped some."""
     inline = decoded(attributes.get("events"))  # Logfire keeps the events in an attribute
     if isinstance(inline, list):

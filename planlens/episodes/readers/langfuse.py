@@ -24,7 +24,9 @@ def is_event(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
     inner = first_of(value, "observations", "data") or mapping(value.get("trace")).get("observations")
-    return _is_observation(value) or _is_bare_trace(value) or (isinstance(inner, list) and any(map(is_event, inner[:1])))
+    return (
+        _is_observation(value) or _is_bare_trace(value) or (isinstance(inner, list) and any(map(is_event, inner[:1])))
+    )
 
 
 def recognises(record: Any) -> bool:
