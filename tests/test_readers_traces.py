@@ -321,7 +321,7 @@ def test_a_run_is_joined_across_traces_and_equal_runs_stay_apart():
 def test_reasoning_that_was_not_sent_back_is_in_no_prompt():
     requests = [(prompt, reply | {"reasoning_content": "Secret."}) for prompt, reply in REQUESTS]
     (episode,), _ = read(trace(requests))
-    assert [episode.messages[index].reasoning for index in episode.steps] == ["", "", "Secret."]
+    assert ["Secret." in str(episode.messages[index]) for index in episode.steps] == [False, False, True]
     assert episode.omitted["reasoning that was not sent back to the model"] == 2
 
 

@@ -1,13 +1,14 @@
 """Parquet and Arrow files give the episodes that their rows give as JSON."""
 
 import json
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import planlens as pl
-from planlens.cli import main
 
 
 def record(number):
@@ -85,9 +86,18 @@ def test_a_saved_dataset_is_read_without_its_caches(tmp_path):
 def test_a_folder_and_a_glob_on_the_command_line(tmp_path):
     save(TABLE[:50], tmp_path / "data/part-0.parquet", pq.ParquetWriter)
     save(TABLE[50:], tmp_path / "data/part-1.parquet", pq.ParquetWriter)
-    for name, source in {"folder": "data", "glob": "data/*.parquet"}.items():
-        assert not main(["convert", str(tmp_path / source), "--out", str(tmp_path / f"{name}.jsonl")])
-        assert pl.read_episodes(tmp_path / f"{name}.jsonl") == EPISODES
+    command = [
+        sys.executable,
+        "-m",
+        "planlens",
+        "convert",
+        tmp_path / "data/*.parquet",
+        "--out",
+        tmp_path / "all.jsonl",
+    ]
+    subprocess.run(command, check=True)
+    assert pl.read_episodes(tmp_path / "all.jsonl") == EPISODES
+    assert pl.read_episodes(tmp_path / "data") == EPISODES
 
 
 @pytest.mark.parametrize("writer", [pq.ParquetWriter, pa.ipc.new_file, pa.ipc.new_stream])

@@ -1,16 +1,21 @@
-"""Parquet and Arrow tables, a row at a time, as the records that were put into them."""
+"""Parquet and Arrow tables, a row at a time, as the records that were put into them.
+
+pyarrow is imported only once there is a table, so that reading other logs starts quickly.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
+from typing import IO, TYPE_CHECKING, Any
 
 from planlens.episodes import decode
 from planlens.errors import PlanlensError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff"
 _BATCH = 64  # rows, of which each may be a long episode
@@ -42,6 +47,8 @@ def _listed(folder: Path) -> list[Path]:
 
 
 def file_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow as pa
+
     growth = decode.Growth(path)
     with decode.opened(path) as file:
         try:
@@ -53,6 +60,8 @@ def file_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def rows_of(batches: Iterable[pa.RecordBatch], place: str) -> Iterator[dict[str, Any]]:
+    import pyarrow as pa
+
     for batch in batches:
         row_type = pa.struct(batch.schema)
         for start in range(0, len(batch), _BATCH):
@@ -64,6 +73,9 @@ def rows_of(batches: Iterable[pa.RecordBatch], place: str) -> Iterator[dict[str,
 
 
 def _batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     start = file.read(8)
     file.seek(0)
     if start.startswith(_PARQUET):
@@ -85,13 +97,14 @@ def _cell(value: Any, kind: pa.DataType) -> Any:
     if getattr(kind, "extension_name", None) == "arrow.json":
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
-    if pa.types.is_struct(kind):
+    kind = getattr(kind, "storage_type", kind)
+    if isinstance(value, dict):
         fields = {field.name: _cell(value[field.name], field.type) for field in kind}
         return {name: cell for name, cell in fields.items() if cell is not None or name in _MAY_BE_NULL}
-    if pa.types.is_map(kind):
+    if hasattr(kind, "item_type"):  # a map, which comes as pairs
         return {str(key): _cell(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
-        return [_cell(item, getattr(kind, "storage_type", kind).value_type) for item in value]
+        return [_cell(item, kind.value_type) for item in value]
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeDecodeError):
             return value.decode()
