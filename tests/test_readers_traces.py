@@ -334,8 +334,10 @@ def test_a_conversation_that_the_server_kept_is_put_together():
     thanks = {"role": "user", "content": "Thanks."}
     first = {"object": "response", "id": "resp_1", "output": [DONE]}
     second = {"object": "response", "id": "resp_2", "previous_response_id": "resp_1", "output": [DONE]}
-    (episode,), _ = read(trace([([TASK], first), ([thanks], second)]))
-    assert view(episode.messages) == view([TASK, DONE, thanks, DONE])
+    in_conversation = {"object": "response", "conversation": {"id": "conv_1"}, "output": [DONE]}
+    for responses in [(first, second), (in_conversation, in_conversation)]:
+        (episode,), _ = read(trace(zip([[TASK], [thanks]], responses, strict=True)))
+        assert view(episode.messages) == view([TASK, DONE, thanks, DONE])
 
 
 def test_a_tracer_that_logs_only_the_first_input_is_followed_while_tools_explain_the_prompt():
@@ -352,6 +354,21 @@ def test_a_tracer_that_logs_only_the_first_input_is_followed_while_tools_explain
     (episode,), warned = read({"spans": spans})
     assert [m.content for m in episode.messages[2:]] == ["", "radish", '{"role": "done"}']
     assert "1 of the 3 requests" in warned
+
+
+def test_a_span_that_lost_its_last_messages_to_the_sdks_limit_is_read_from_the_requests_body():
+    attributes = openinference_span(RUN[:4], DONE)[0]
+    attributes |= {f"other.{index}": index for index in range(128 - 1 - len(attributes))}
+    with pytest.raises(pl.PlanlensError, match="ATTRIBUTE_COUNT_LIMIT"):
+        pl.read_episodes(console(0, attributes))
+    body = json.dumps({"model": "m", "messages": RUN[:6]})
+    assert steps_of(read(console(0, attributes | {"input.value": body}))[0]) == expected(REQUESTS[2:])
+
+
+@pytest.mark.parametrize("answer", ['{"choices": ["kale", "radish"]}', '[{"message": "a"}, {"message": "b"}]', "[1]"])
+def test_a_structured_answer_stays_the_text_that_the_model_wrote(answer):
+    (episode,), _ = read(trace([(RUN[:2], answer)]))
+    assert episode.messages[-1].content == answer
 
 
 def test_what_the_log_lacks_is_said():
@@ -373,6 +390,7 @@ WHOLE = indexed_span(*REQUESTS[2])[0]
         (console(0, {}, operation="execute_tool"), "none of the 1 spans asks a model"),
         (trace([(RUN[:2], None)]), "output was not recorded.*capture_output"),
         (trace([({"question": "Why?"}, DONE)]), "only the keys question"),
+        (trace([([{"role": "user", "parts": [{"type": "hologram"}]}], DONE)]), "unknown type 'hologram'"),
         (trace([(RUN[:2], RUN[2:])]), "not one response"),
         ({"data": [{"id": "t", "htmlPath": "/t", "input": RUN, "observations": ["o1"]}]}, "only their ids"),
     ],

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from planlens.episodes.readers.payloads import decoded, first_of, mapping
+from planlens.episodes.readers.payloads import decoded, first_of, is_cut_off, mapping
 from planlens.episodes.readers.spans import Kind, TraceSpan
 
 Event = tuple[str, Mapping[str, Any]]  # a name, and the attributes with the body's fields
@@ -21,6 +21,7 @@ _INPUTS = ("gen_ai.input.messages", "ai.prompt.messages", "gcp.vertex.agent.llm_
 _OUTPUTS = ("gen_ai.output.messages", "gcp.vertex.agent.llm_response")
 _RAW_INPUTS = ("gen_ai.prompt", "langfuse.observation.input", "input.value")
 _RAW_OUTPUTS = ("gen_ai.output", "gen_ai.completion", "langfuse.observation.output", "output.value")
+_SDK_LIMIT = 128  # of a span's attributes, and of its events. The console does not say that more were dropped.
 _WRAPPER_KEYS = ("message", "message_content", "tool_call", "tool")  # in OpenInference's names
 _ROLE_EVENT = re.compile(r"gen_ai\.\w+\.message")
 
@@ -29,6 +30,7 @@ def fill(
     span: TraceSpan, attributes: Mapping[str, Any], events: Sequence[Event] = (), is_cut: bool = False
 ) -> TraceSpan:
     """The span with what its attributes and events say of the request. `is_cut` says that the SDK dropped some."""
+    is_cut = is_cut or _SDK_LIMIT in (len(attributes), len(events))
     inline = decoded(attributes.get("events"))  # Logfire keeps the events in an attribute
     if isinstance(inline, list):
         events = [*events, *((str(mapping(event).get("event.name")), mapping(event)) for event in inline)]
@@ -38,8 +40,12 @@ def fill(
     span.input = first_of(attributes, *_INPUTS) or _listed_input(span, attributes, events, is_cut)
     span.output = first_of(attributes, *_OUTPUTS) or _other_output(attributes, events)
     span.kind = _kind(span, attributes)
-    span.input = span.input or first_of(attributes, *_RAW_INPUTS)
-    span.output = span.output or first_of(attributes, *_RAW_OUTPUTS)
+    raw_input = first_of(attributes, *_RAW_INPUTS)
+    raw_output = first_of(attributes, *_RAW_OUTPUTS)
+    if not span.input or (_is_api_request(raw_input) and not first_of(attributes, *_INPUTS)):
+        span.input = raw_input
+    if not span.output or (is_cut and raw_output and not first_of(attributes, *_OUTPUTS)):
+        span.output = raw_output
     span.system = first_of(attributes, "gen_ai.system_instructions", "gen_ai.system.instructions")
     span.tools = _tools(attributes)
     span.response_id = attributes.get("gen_ai.response.id")
@@ -61,6 +67,12 @@ def _kind(span: TraceSpan, attributes: Mapping[str, Any]) -> Kind:
     if span.fault or (span.input and span.input != "{}"):
         return "model"
     return "tool" if attributes.keys() & {"gen_ai.tool.name", "ai.toolCall.name"} else "other"
+
+
+def _is_api_request(payload: Any) -> bool:
+    """The body that was sent. It is whole where indexed attributes were dropped, and shows where text was cut off."""
+    body = mapping(payload)
+    return is_cut_off(payload) or ("model" in body and bool(body.keys() & {"messages", "input", "contents"}))
 
 
 def _listed_input(span: TraceSpan, attributes: Mapping[str, Any], events: Sequence[Event], is_cut: bool) -> list[Any]:

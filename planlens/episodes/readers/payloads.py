@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from planlens.episodes.readers import langchain
-from planlens.episodes.readers.blocks import is_langchain, is_message, tool_definitions
+from planlens.episodes.readers.blocks import is_conversation, is_langchain, is_message, tool_definitions
 from planlens.errors import PlanlensError
 
 Turn = dict[str, Any]
@@ -16,6 +16,7 @@ _MESSAGES = ("messages", "contents", "input", "prompt")
 _SYSTEM = ("system", "instructions", "system_instruction", "systemInstruction")
 _SCHEMAS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema")
 _CUT_OFF = re.compile(r'[\[{][\s\[{]*"(?:.{0,300}?")?(role|parts|messages|contents|choices|object|tool\.name)"', re.S)
+_KNOWN_PART = re.compile("text|tool_|thinking|reasoning|result|refusal|image|audio|video|document|file")
 _ROLE_EVENT = re.compile(r"gen_ai\.(\w+)\.message")
 
 
@@ -68,8 +69,13 @@ def response_of(payload: Any) -> list[Turn]:
     """The messages or items of one response. Of several choices, that is the first."""
     value = _whole(payload)
     if isinstance(value, Mapping):
-        if choices := first_of(value, "choices", "candidates", "generations"):
-            return response_of(choices[0])
+        if choice := _first_choice(first_of(value, "choices", "candidates", "generations")):
+            return response_of(choice if choice.keys() & {"message", "content"} else choice["text"])
+        for key in ("messages", "output"):  # LangChain's and Bedrock's
+            if is_conversation(value.get(key)) and value.get("object") != "response":
+                return _turns(value[key])
+            if is_message(mapping(value.get(key)).get("message")):
+                return response_of(value[key])
         if isinstance(value.get("output"), list) and value.get("object") == "response":
             return _turns(value["output"])
         for key in ("message", "content"):
@@ -80,7 +86,7 @@ def response_of(payload: Any) -> list[Turn]:
     if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
         if all(item.keys() & {"tool.name", "toolName"} for item in value):
             return [{"role": "assistant", "content": "", "tool_calls": list(map(_call, value))}]
-        if all(item.keys() & {"finish_reason", "message"} for item in value):
+        if all("finish_reason" in item or is_message(item.get("message")) for item in value):
             return response_of(value[0])
         if all(map(is_message, value)):
             return _turns(value)
@@ -88,6 +94,16 @@ def response_of(payload: Any) -> list[Turn]:
             return _turns([{"role": "assistant", "content": value}])
     text = payload if isinstance(payload, str) else json.dumps(payload, ensure_ascii=False)  # a structured answer
     return [{"role": "assistant", "content": text}]
+
+
+def _first_choice(choices: Any) -> Mapping[str, Any] | None:
+    """None for a list of the same name in a structured answer."""
+    while isinstance(choices, list) and choices:
+        choices = choices[0]
+    if not isinstance(choices, Mapping):
+        return None
+    is_completion = "text" in choices and bool(choices.keys() & {"finish_reason", "generation_info"})
+    return choices if is_completion or any(is_message(choices.get(key)) for key in ("message", "content")) else None
 
 
 def system_of(payload: Any) -> list[Turn]:
@@ -112,9 +128,13 @@ def _is_flat(tool: Any) -> bool:
     return isinstance(tool, Mapping) and "function" not in tool
 
 
+def is_cut_off(payload: Any) -> bool:
+    return isinstance(payload, str) and bool(_CUT_OFF.match(payload)) and isinstance(decoded(payload), str)
+
+
 def _whole(payload: Any) -> Any:
     value = decoded(payload)
-    if isinstance(value, str) and _CUT_OFF.match(value):
+    if is_cut_off(value):
         raise PlanlensError(
             "its messages are JSON that was cut off: record the run again with a higher limit on a value's length, "
             "such as OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"
@@ -166,6 +186,9 @@ def _split(message: Mapping[str, Any], called: set[str]) -> list[Turn]:
     if role != "tool" and isinstance(content, str) and content.startswith('[{"type"'):  # blocks as JSON text
         content = decoded(content)
     blocks = list(map(_block, content)) if isinstance(content, list) else []
+    for kind in map(_kind, blocks) if "parts" in message else ():
+        if kind and not _KNOWN_PART.search(kind):
+            raise PlanlensError(f"a message has a part of the unknown type {kind!r}: turn that into text or remove it")
     results = [block for block in blocks if _kind(block) == "result"]
     listed = decoded(first_of(message, "tool_calls", "toolCalls") or more.get("tool_calls")) or []
     calls = list(map(_call, listed))
@@ -207,6 +230,8 @@ def _block(part: Any) -> Any:
     text = first_of(part, "text", "content", "thinking") or ""
     if part.get("thought") or (kind in ("reasoning", "thinking") and "summary" not in part):
         return {"type": "thinking", "thinking": text}
+    if str(kind).endswith("ReasoningContent"):  # .NET's, which may be encrypted
+        return {"type": "thinking", "thinking": mapping(text).get("text")}
     if kind == "text":
         return {**part, "text": text}
     if kind in ("blob", "uri", "binary") or first_of(part, "inline_data", "inlineData", "file_data", "fileData"):

@@ -34,6 +34,7 @@ class TraceSpan:
     tools: Any = None
     response_id: str | None = None
     follows: str | None = None  # the id of a response that the server kept, with all that came before
+    conversation: str | None = None  # the id of a conversation that the server kept
     session: str | None = None
     omits_history: bool = False  # whether the tracer logs only a run's first input, as any-agent does
     fault: str | None = None  # why the span's messages are incomplete
@@ -126,8 +127,7 @@ class Requests:
         else:
             request = self._completed(_as_logged(span))
         self._latest[span.trace, span.parent] = request
-        if span.response_id:
-            self._by_response[span.response_id] = request
+        self._by_response.update({key: request for key in (span.response_id, span.conversation) if key})
         self._by_call.update({(span.trace, call["id"]): request for call in request.reply.tool_calls})
         return request
 
@@ -152,7 +152,8 @@ class Requests:
         if before is None and answers_a_call:
             before = self._by_call.get((span.trace, new[0].tool_call_id))
         if before is None:
-            if answers_a_call or (span.follows or "").startswith("resp_"):
+            follows_a_response = (span.follows or "").startswith("resp_") and span.follows != span.response_id
+            if answers_a_call or follows_a_response:
                 raise PlanlensError("it continues a conversation that the server kept: export the earlier requests too")
             return request
         old_system = _opening(before.prompt)
@@ -175,7 +176,8 @@ def _as_logged(span: TraceSpan) -> Request:
     response = payloads.mapping(span.output)
     echoed = response if response.get("object") == "response" else {}  # OpenAI's response repeats the settings
     span.response_id = echoed.get("id") or span.response_id
-    span.follows = echoed.get("previous_response_id") or span.follows
+    span.conversation = payloads.mapping(echoed.get("conversation")).get("id")
+    span.follows = echoed.get("previous_response_id") or span.conversation or span.follows
     transcript = Transcript(sent.turns)
     system = Transcript(payloads.system_of(sent.system or echoed.get("instructions") or span.system)).messages
     logged = [message.content for message in _opening(transcript.messages)]
