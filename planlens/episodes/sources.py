@@ -213,12 +213,6 @@ def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Re
         if isinstance(value, list) and value and is_message(value[0]) and _episode_of(value[0]):
             yield from _with_messages_gathered((record._replace(value=row) for row in value), stem)
             continue
-        if isinstance(value, dict) and "type" in value and {"sessionId", "leafUuid", "snapshot"} & value.keys():
-            # Claude Code's log, in which the other lines are its own notes.
-            if not is_message(value.get("message")):
-                continue
-            session = value.get("sessionId")
-            value = value["message"] | {"episode": f"{session}-subagent" if value.get("isSidechain") else str(session)}
         if is_idle_update(value):
             in_stream = None in gathered and is_update(gathered[None].value[0])
             if in_stream or ".before_" in next(iter(value)):  # middleware can come first

@@ -13,10 +13,14 @@ from planlens.episodes.episode import Episode
 from planlens.episodes.readers import (
     atif,
     chat,
+    claude_code,
+    codex,
+    copilot,
     inspect_ai,
     langchain,
     langfuse,
     otel,
+    pi,
     react,
     sharegpt,
     smolagents,
@@ -25,6 +29,10 @@ from planlens.episodes.readers import (
 from planlens.errors import PlanlensError
 
 FORMATS: dict[str, Any] = {
+    "claude-code": claude_code,
+    "codex": codex,
+    "copilot": copilot,
+    "pi": pi,
     "langfuse": langfuse,
     "otel": otel,
     "atif": atif,
@@ -57,6 +65,8 @@ def episodes_in(record: Any, name: str, format: str | None) -> list[Episode | Pl
 def _search(record: Any, name: str, format: str | None, depth: int) -> list[Episode | PlanlensError]:
     if isinstance(record, Episode):
         return [record]
+    if format and FORMATS[format] is chat and claude_code.recognises(record):
+        format = "claude-code"  # whose messages are Anthropic's, so that name reads them too
     try:
         for reader in [FORMATS[format]] if format else (r for r in _READERS if r.recognises(record)):
             if episodes := reader.read(record, name):
