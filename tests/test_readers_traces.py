@@ -322,7 +322,7 @@ def test_reasoning_that_was_not_sent_back_is_in_no_prompt():
     requests = [(prompt, reply | {"reasoning_content": "Secret."}) for prompt, reply in REQUESTS]
     (episode,), _ = read(trace(requests))
     assert ["Secret." in str(episode.messages[index]) for index in episode.steps] == [False, False, True]
-    assert episode.omitted["reasoning that was not sent back to the model"] == 2
+    assert episode.omitted["reasoning that later requests leave out"] == 2
 
 
 def test_a_conversation_that_the_server_kept_is_put_together():
@@ -388,6 +388,8 @@ WHOLE = indexed_span(*REQUESTS[2])[0]
         (console(0, {"gen_ai.input.messages": json.dumps(RUN)[:90]}), "VALUE_LENGTH_LIMIT"),
         (console(0, {k: v for k, v in WHOLE.items() if "prompt.0" not in k}), "ATTRIBUTE_COUNT_LIMIT"),
         (console(0, {}, operation="execute_tool"), "none of the 1 spans asks a model"),
+        (trace([([m | {"content": None} for m in RUN[:4]], call(2))]), "input was not recorded"),
+        ([generation(0, None, None, type="SPAN"), generation(1, TASK, DONE, type="CALL")], "type 'CALL' is unknown"),
         (trace([(RUN[:2], None)]), "output was not recorded.*capture_output"),
         (trace([({"question": "Why?"}, DONE)]), "only the keys question"),
         (trace([([{"role": "user", "parts": [{"type": "hologram"}]}], DONE)]), "unknown type 'hologram'"),

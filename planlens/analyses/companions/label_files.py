@@ -4,7 +4,9 @@ import csv
 import io
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +25,8 @@ WORDS |= dict.fromkeys(("", "nan", "na", "n/a", "#n/a", "null"), np.nan)
 _COLUMNS = ("episode", "step", "label")
 _FORM = "give a table with the columns episode, step and label (0 or 1, yes or no, or a status)"
 _SEPARATORS = ",;\t|"
-_WHOLE_NUMBER = re.compile(r"\+?(\d+)(?:[.,]0{1,2}|\.0{4,})?")  # but not 1.000, which may be a thousand
+_NUMBER = re.compile(r"\+?\d{1,20}([.,]\d{1,20})?(E[+-]\d\d)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[1-9]\d*[.,]\d{3}")  # 1.000 is one or a thousand
 
 
 class _Row(NamedTuple):
@@ -37,7 +40,8 @@ def given_labels(source: Any, index: pd.MultiIndex) -> pd.Series:
     """For each episode and step of `index`: 1, 0, or NaN where the source has no label."""
     is_file = isinstance(source, str | os.PathLike)
     steps = set(index)
-    episodes = {episode for episode, _ in steps}
+    ids = index.unique(0)
+    episodes = {_clean(name): name for name in ids} | {name: name for name in ids}
     values: dict[tuple[str, int], float] = {}
     for row in _file_rows(Path(source).expanduser()) if is_file else _table_rows(source):
         episode = _episode(row, episodes)
@@ -56,13 +60,15 @@ def given_labels(source: Any, index: pd.MultiIndex) -> pd.Series:
     return pd.Series([values.get(key, np.nan) for key in index], index)
 
 
-def _episode(row: _Row, episodes: Collection[str]) -> str:
+def _episode(row: _Row, episodes: Mapping[str, str]) -> str:
     """The episode's id, which a spreadsheet may have padded, or turned from 3 into 3.0."""
     for spelling in (row.episode, _clean(row.episode), _number(row.episode)):
         if spelling in episodes:
-            return spelling
+            return episodes[spelling]
     if not _clean(row.episode):
-        raise PlanlensError(f"{row.place}: the episode is empty, as under a merged cell: name it in every row")
+        raise PlanlensError(
+            f"{row.place}: the episode is empty. Fill it in under a merged cell, or remove a row of notes"
+        )
     raise PlanlensError(
         f"{row.place}: there is no episode {row.episode!r}. Use the ids that `planlens inspect` shows, such as "
         f"{min(episodes, default='')!r}, keep the column as text, and remove any notes or totals under the table"
@@ -70,14 +76,17 @@ def _episode(row: _Row, episodes: Collection[str]) -> str:
 
 
 def _clean(cell: str) -> str:
-    """Without spaces around it, or the marks that pasting and a spreadsheet's "this is text" leave."""
-    return re.sub("[\ufeff\u200b]", "", cell).strip().removeprefix("'")
+    """In one Unicode form, unpadded, and without the marks that pasting or a spreadsheet's "this is text" leave."""
+    return re.sub("[\ufeff\u200b]|^```$", "", unicodedata.normalize("NFKC", cell)).strip().removeprefix("'")
 
 
 def _number(cell: str) -> str:
-    """`3.0` as `3`. Any other text is only cleaned."""
-    whole = _WHOLE_NUMBER.fullmatch(_clean(cell))
-    return whole[1] if whole else _clean(cell)
+    """`3.0`, `3,0` and `3E+00` as `3`. Any other text is only cleaned."""
+    text = _clean(cell)
+    if not _NUMBER.fullmatch(text) or _THOUSANDS.fullmatch(text):
+        return text
+    number = Decimal(text.replace(",", "."))
+    return str(int(number)) if number == int(number) else text
 
 
 def _table_rows(table: Any) -> Iterator[_Row]:

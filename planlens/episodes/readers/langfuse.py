@@ -13,6 +13,7 @@ from planlens.episodes.readers.spans import Kind, TraceSpan, moment
 from planlens.errors import PlanlensError
 
 _KINDS: dict[str, Kind] = {"GENERATION": "model", "TOOL": "tool", "AGENT": "agent"}
+_TYPES = (*_KINDS, "SPAN", "EVENT", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
 _CURE = (
     "Export the observations with their input and output, as GET /api/public/traces/ID gives them, "
     "and trace with capture_input and capture_output on"
@@ -41,9 +42,15 @@ def read(record: Any, default_id: str) -> list[Episode | PlanlensError]:
 
 
 def _is_observation(value: Mapping[str, Any]) -> bool:
-    keys = value.keys()
-    has_place = {"traceId", "startTime"} <= keys or {"trace_id", "start_time"} <= keys
-    return has_place and "id" in keys and str(value.get("type")).isupper()
+    return _has_place(value) and _type(value) in _TYPES and not value.keys() & {"spanId", "span_id", "attributes"}
+
+
+def _has_place(value: Mapping[str, Any]) -> bool:
+    return {"id", "traceId", "startTime"} <= value.keys() or {"id", "trace_id", "start_time"} <= value.keys()
+
+
+def _type(value: Mapping[str, Any]) -> str:
+    return str(value.get("type")).strip().upper()
 
 
 def _is_bare_trace(value: Mapping[str, Any]) -> bool:
@@ -55,7 +62,7 @@ def _spans(value: Any, trace: Mapping[str, Any]) -> Iterator[TraceSpan]:
     if isinstance(value, list):
         for item in value:
             yield from _spans(item, trace)
-    elif isinstance(value, Mapping) and _is_observation(value):
+    elif isinstance(value, Mapping) and _has_place(value):
         yield _span(value, trace)
     elif isinstance(value, Mapping):
         trace = mapping(value.get("trace")) or value
@@ -80,13 +87,16 @@ def _span(entry: Mapping[str, Any], trace: Mapping[str, Any]) -> TraceSpan:
     )
     genai.fill(span, mapping(metadata.get("attributes")))  # those of a span that came through OpenTelemetry
     if span.kind in ("model", "other"):
-        span.kind = _KINDS.get(entry["type"], span.kind)
+        span.kind = _KINDS.get(_type(entry), span.kind)
     # Where the attributes hold the messages too, they are in one known form, and the input is in the framework's.
     if not (span.input and span.output):
         span.input = _payload(entry.get("input")) or span.input
         span.output = _payload(entry.get("output")) or span.output
     if span.input:
         span.fault = None
+    if _type(entry) not in _TYPES:
+        span.kind = "model"  # for all that is known
+        span.fault = f"its type {entry.get('type')!r} is unknown: use one of {', '.join(_TYPES)}"
     settings = {**metadata, **mapping(first_of(entry, "modelParameters", "model_parameters"))}
     span.system = span.system or first_of(settings, "instructions", "system_instruction")
     span.tools = span.tools or settings.get("tools")

@@ -15,8 +15,11 @@ Turn = dict[str, Any]
 _MESSAGES = ("messages", "contents", "input", "prompt")
 _SYSTEM = ("system", "instructions", "system_instruction", "systemInstruction")
 _SCHEMAS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema")
+_MEDIA_PARTS = ("blob", "uri", "binary", "image-url", "audio-url", "video-url", "document-url")
 _CUT_OFF = re.compile(r'[\[{][\s\[{]*"(?:.{0,300}?")?(role|parts|messages|contents|choices|object|tool\.name)"', re.S)
-_KNOWN_PART = re.compile("text|tool_|thinking|reasoning|result|refusal|image|audio|video|document|file")
+_KNOWN_PART = re.compile(
+    r"(input_|output_|server_|redacted_)?(text|tool_\w+|thinking|reasoning|result|refusal|image|audio|video|file)(_url)?"
+)
 _ROLE_EVENT = re.compile(r"gen_ai\.(\w+)\.message")
 
 
@@ -136,8 +139,8 @@ def _whole(payload: Any) -> Any:
     value = decoded(payload)
     if is_cut_off(value):
         raise PlanlensError(
-            "its messages are JSON that was cut off: record the run again with a higher limit on a value's length, "
-            "such as OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"
+            "its messages are JSON that is damaged or cut off: record the run again with a higher limit on a value's "
+            "length, such as OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"
         )
     return value
 
@@ -187,7 +190,7 @@ def _split(message: Mapping[str, Any], called: set[str]) -> list[Turn]:
         content = decoded(content)
     blocks = list(map(_block, content)) if isinstance(content, list) else []
     for kind in map(_kind, blocks) if "parts" in message else ():
-        if kind and not _KNOWN_PART.search(kind):
+        if kind and not _KNOWN_PART.fullmatch(kind):
             raise PlanlensError(f"a message has a part of the unknown type {kind!r}: turn that into text or remove it")
     results = [block for block in blocks if _kind(block) == "result"]
     listed = decoded(first_of(message, "tool_calls", "toolCalls") or more.get("tool_calls")) or []
@@ -234,7 +237,7 @@ def _block(part: Any) -> Any:
         return {"type": "thinking", "thinking": mapping(text).get("text")}
     if kind == "text":
         return {**part, "text": text}
-    if kind in ("blob", "uri", "binary") or first_of(part, "inline_data", "inlineData", "file_data", "fileData"):
+    if kind in _MEDIA_PARTS or first_of(part, "inline_data", "inlineData", "file_data", "fileData"):
         return {"type": part["modality"] if part.get("modality") in ("image", "audio", "video") else "file"}
     return part
 

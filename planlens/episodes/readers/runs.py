@@ -178,5 +178,6 @@ def _note_dropped(reply: Message, echo: Message, transcript: Transcript) -> None
     """A step is kept as the later steps saw it. What the client did not send back is counted."""
     for kind, written, sent in [("reasoning", reply.reasoning, echo.reasoning), ("text", reply.content, echo.content)]:
         if written.strip() and not sent:
-            transcript.omitted[f"{kind} that was not sent back to the model"] += 1
-            leave_out(written, f"{kind} that was not sent back to the model")
+            reason = f"{kind} that later requests leave out"
+            transcript.omitted[reason] += 1
+            leave_out(written, reason)

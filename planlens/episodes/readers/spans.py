@@ -186,7 +186,7 @@ def _as_logged(span: TraceSpan) -> Request:
         if message.tool_calls and prompt and prompt[-1].role == "assistant":  # a message for each item of a response
             message = _joined(prompt.pop(), message)
         prompt.append(message)
-    if not any(message.content or message.tool_calls for message in prompt) or _is_masked(prompt):
+    if not any(message.content for message in prompt) or _is_masked(prompt):
         raise NotRecorded("input")
     tools = payloads.tools_of(sent.tools or echoed.get("tools") or span.tools)
     reply = _reply(span, transcript)
