@@ -132,7 +132,10 @@ def make_job(
     edits: list[Edit] = []
     hides: list[Hide] = []
     labels = np.zeros(len(tree) if reading.spans else 0)
-    for change, nodes, rows in tree.changes:
+    for change, marked_nodes, marked_rows in tree.changes:
+        ascending = np.argsort(marked_nodes, kind="stable")
+        nodes = marked_nodes[ascending]
+        rows = marked_rows[ascending]
         if change.kind == "label":
             labels[nodes] = rows
         elif change.kind == "hide":

@@ -53,14 +53,14 @@ class Edit(TypedDict):
     heads: Bool[Tensor, "head"] | None  # the heads that `replace` keeps to
     call: Call | None  # the function, if the kind is `hook`
     rows: Int[Tensor, "..."]  # each token's row of `values`; in a batch [row, position], with −1 for no edit
-    nodes: NotRequired[Nodes]  # in a job: the edited tokens
+    nodes: NotRequired[Nodes]  # in a job: the edited tokens, ascending
     new: NotRequired[Int[Tensor, "row"]]  # in a batch: the row of `values` for generated tokens, or −1
     where: NotRequired[tuple[int | Tensor, ...]]  # in a pass: the edited tokens, as indices into [batch, position]
     positions: NotRequired[Int[Tensor, "token"]]  # in a pass: their positions in their own prompts
 
 
 class Hide(TypedDict):
-    nodes: Nodes
+    nodes: Nodes  # ascending
     values: Int[Tensor, "hidden"]  # the positions that those nodes may not attend to
 
 
@@ -89,6 +89,10 @@ class Job(TypedDict):
     targets: list[Int[Tensor, "token"]]  # each prompt's scored ids
     pairs: list[tuple[int, int]]  # the prompts that are compared
     metrics: list[Callable[[Tensor], Tensor]]  # for each prompt, or for none: a function of its logits
+
+
+Masks = Tensor | dict[str, Tensor]  # a pass's additive mask, or one for each kind of attention layer
+Masker = Callable[[Job, Setup, Nodes, Nodes, int], Masks]  # see `kernel.tree_mask`
 
 
 class Step(TypedDict):

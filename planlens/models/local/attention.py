@@ -64,5 +64,16 @@ def fused(query: Heads, key: Heads, value: Heads, bias: Tensor, scale: float) ->
     return einops.rearrange(output, "1 shared (group row) width -> (shared group) row width", row=query.shape[1])
 
 
+def is_one_sequence(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: object
+) -> bool:
+    """Whether these arguments of `scaled_dot_product_attention` are one sequence on a CPU, under one additive mask."""
+    if attn_mask is None or query.dim() != 4 or any(options.get(name) for name in {*options} - {"scale", "enable_gqa"}):
+        return False
+    plain = query.is_cpu and query.dtype == attn_mask.dtype and key.shape[:3] == value.shape[:3]
+    sized = len(query) == len(key) == 1 and query.shape[1] % key.shape[1] == 0
+    return plain and sized and attn_mask.shape == (1, 1, query.shape[2], key.shape[2])
+
+
 def _bounds(indices: Tensor) -> slice:
     return slice(int(indices[0]), int(indices[-1]) + 1)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from planlens.models.local import attention
-from planlens.models.local.attention import Heads
+from planlens.models.local.attention import Heads, is_one_sequence
 from planlens.models.local.internals import has_onednn_linear, onednn_linear
 
 _SCORES = 300_000  # attention scores that fit a core's cache
@@ -109,9 +109,6 @@ def _onednn_attention(query: Heads, key: Heads, value: Heads, bias: Tensor, scal
 
 
 def _suits(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: object) -> bool:
-    """One sequence of some length, under one additive mask."""
-    if attn_mask is None or query.dim() != 4 or any(options.get(name) for name in {*options} - {"scale", "enable_gqa"}):
-        return False
-    plain = query.is_cpu and query.dtype == attn_mask.dtype and key.shape[:3] == value.shape[:3]
-    sized = len(query) == len(key) == 1 and query.shape[2] >= _FEWEST_ROWS and query.shape[1] % key.shape[1] == 0
-    return plain and sized and attn_mask.shape == (1, 1, query.shape[2], key.shape[2])
+    """One sequence of some length, under a whole mask. A `SplitMask` does its own attention."""
+    is_whole = type(attn_mask) is Tensor
+    return is_whole and is_one_sequence(query, key, value, attn_mask, **options) and query.shape[2] >= _FEWEST_ROWS

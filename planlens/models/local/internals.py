@@ -1,6 +1,7 @@
 """Every use of a dependency's private API. Look here first when an upgrade breaks something."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,6 +64,24 @@ def has_onednn_linear() -> bool:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def has_cpu_attention() -> bool:
+    return hasattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu")
+
+
+def cpu_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """The kernel behind `scaled_dot_product_attention` on a CPU, which also gives each row's log-sum-exp."""
+    # The kernel takes for granted that the last axis is dense.
+    dense = [heads if heads.stride(-1) == 1 else heads.contiguous() for heads in (query, key, value)]
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*dense, attn_mask=bias, scale=scale)
+
+
+def plain_torch() -> AbstractContextManager[object]:
+    """Within this, a subclass of `Tensor` acts as a plain tensor."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def module_of(envoy: "TransformersModel") -> "PreTrainedModel":

@@ -29,6 +29,7 @@ from planlens.models.engine.types import Batch, Forward, Generated, Job, Keyword
 from planlens.models.local import internals
 from planlens.models.local.hooks import Attach, See, attach_to, only_at
 from planlens.models.local.internals import has_user_hooks
+from planlens.models.local.long_past import need_only
 from planlens.models.local.model import LocalModel, fingerprint
 
 _HOOK_NAMES = {
@@ -137,12 +138,14 @@ class LensModel(LocalModel):
             or any(edit["call"] for edit in job["edits"])
         ):
             return forward
-        mlp = f"{self._anatomy.blocks}.{self.n_layers - 1 if last == FINAL_NORM else last}.{self._anatomy.mlp}"
+        block = f"{self._anatomy.blocks}.{self.n_layers - 1 if last == FINAL_NORM else last}"
 
         def trimmed(step: Step, inputs: Keywords) -> PassOutput:
-            """No attention follows the last MLP of a pass, so only the rows that are read need it."""
+            """No block follows the last of a pass, so only the rows that are read need its attention and MLP."""
             rows = torch.cat([step["picks"], step["score_picks"], torch.tensor([0])]).unique()  # never none
-            with only_at(self._hf, mlp, rows):
+            with contextlib.ExitStack() as hooks:
+                hooks.callback(attach_to(self._hf, block, "input", lambda _: need_only(inputs, rows)))
+                hooks.enter_context(only_at(self._hf, f"{block}.{self._anatomy.mlp}", rows))
                 return forward(step, inputs)
 
         return trimmed

@@ -41,6 +41,7 @@ from planlens.models.engine.types import (
 from planlens.models.local.cpu import tuned_cpu
 from planlens.models.local.hooks import Attach, attach_to
 from planlens.models.local.internals import adapter_switches, has_user_hooks, saved_buffers
+from planlens.models.local.long_past import split_masks
 from planlens.prompts.template import Template
 from planlens.prompts.tree import Prompt, Sharing, Tree, common_prefix
 
@@ -140,7 +141,7 @@ class LocalModel(Model):
     ) -> tuple[Result, DynamicCache | None, Nodes | None]:
         setup = self._setup
         with self._running(job["packed"]):
-            result, cache, held = kernel.run_job(job, setup, forward, cache, held, visit)
+            result, cache, held = kernel.run_job(job, setup, forward, cache, held, visit, split_masks)
             return result | finishing.finish_job(job, setup, result, self._active().get_submodule), cache, held
 
     def _check_runs(self, plain: Job, tuned: Job) -> tuple[Result, Result, Sequence[Tensor]]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from transformers import DynamicCache
 
     from planlens.models.engine.memory import Visit
-    from planlens.models.engine.types import Edit, Forward, Job, Keywords, Nodes, Result, Setup, Step
+    from planlens.models.engine.types import Edit, Forward, Job, Keywords, Masker, Masks, Nodes, Result, Setup, Step
 
 
 def run_job(
@@ -26,10 +26,12 @@ def run_job(
     cache: DynamicCache | None = None,
     held: Nodes | None = None,
     visit: Visit | None = None,
+    masker: Masker | None = None,
 ) -> tuple[Result, DynamicCache | None, Nodes | None]:
     """Make the job's passes, and give the states read, the key-value cache and the nodes in it.
 
     `cache` and `held` may bring the first nodes from an earlier job, or a `visit` any of them.
+    A `masker` takes the place of `tree_mask`.
     """
     sums: list[Tensor] = []
     finals = []
@@ -48,7 +50,7 @@ def run_job(
             else:
                 cache = setup["cache_class"]() if keeps_cache or attends else None
         step = make_step(job, nodes, keys, job["read_nodes"][reads], job["score_nodes"][scores], keeps_cache or attends)
-        states, final, cache = forward(step, make_inputs(job, setup, nodes, keys, cache))
+        states, final, cache = forward(step, make_inputs(job, setup, nodes, keys, cache, masker=masker))
         held = keys
         if visit is not None:
             visit.remember(nodes, cache)
@@ -71,8 +73,8 @@ def run_job(
 def make_step(job: Job, nodes: Nodes, keys: Nodes, read: Nodes, scored: Nodes, keeps_cache: bool) -> Step:
     edits: list[Edit] = []
     for edit in job["edits"]:
-        inside = torch.isin(edit["nodes"], nodes)
-        if inside.any():
+        inside = among(edit["nodes"], nodes)
+        if len(inside):
             where = (0, torch.searchsorted(nodes, edit["nodes"][inside]))
             positions = job["positions"][edit["nodes"][inside]]
             edits.append({**edit, "where": where, "rows": edit["rows"][inside], "positions": positions})
@@ -87,15 +89,28 @@ def make_step(job: Job, nodes: Nodes, keys: Nodes, read: Nodes, scored: Nodes, k
     }
 
 
+def among(marked: Nodes, nodes: Nodes) -> Tensor:
+    """The places in `marked` that hold one of `nodes`. Both ascend, so only the stretch between them is searched."""
+    first = int(torch.searchsorted(marked, nodes[0]))
+    stop = int(torch.searchsorted(marked, nodes[-1], right=True))
+    return first + torch.nonzero(torch.isin(marked[first:stop], nodes))[:, 0]
+
+
 def make_inputs(
-    job: Job, setup: Setup, nodes: Nodes, keys: Nodes, cache: DynamicCache | None, ignored: int = 0
+    job: Job,
+    setup: Setup,
+    nodes: Nodes,
+    keys: Nodes,
+    cache: DynamicCache | None,
+    ignored: int = 0,
+    masker: Masker | None = None,
 ) -> Keywords:
     inputs: Keywords = {"input_ids": job["tokens"][nodes][None].to(setup["device"]), "use_cache": cache is not None}
     if cache is not None:
         inputs["past_key_values"] = cache
     if job["packed"]:
         inputs["position_ids"] = job["positions"][nodes][None].to(setup["device"])
-        inputs["attention_mask"] = tree_mask(job, setup, nodes, keys, ignored)
+        inputs["attention_mask"] = (masker or tree_mask)(job, setup, nodes, keys, ignored)
     return {**inputs, **setup["forward_options"]}
 
 
@@ -143,24 +158,25 @@ def keep_in_cache(cache: DynamicCache, held: Nodes | None, wanted: Nodes) -> Non
             layer.values = layer.values.index_select(2, chosen)
 
 
-def tree_mask(job: Job, setup: Setup, nodes: Nodes, keys: Nodes, ignored: int) -> Tensor | dict[str, Tensor]:
+def tree_mask(job: Job, setup: Setup, nodes: Nodes, keys: Nodes, ignored: int) -> Masks:
     """Each node attends to itself and its ancestors, less what is hidden from it and the last `ignored` keys.
 
     The mask is additive, because eager attention would add a boolean one to its scores unnoticed.
     """
     device = setup["device"]
     dtype = setup["dtype"]
-    ends = job["ends"].to(device)
-    positions = job["positions"].to(device)
-    nodes = nodes.to(device)[:, None]
-    keys = keys.to(device)[None]
-    hidden = (keys > nodes) | (ends[keys] <= nodes)
+    rows = nodes.to(device)[:, None]
+    row_positions = job["positions"][nodes].to(device)[:, None]
+    key_positions = job["positions"][keys].to(device)
+    hidden = (keys.to(device) > rows) | (job["ends"][keys].to(device) <= rows)
     hidden[:, hidden.shape[1] - ignored :] = True
     for edit in job["hides"]:
-        hidden |= torch.isin(nodes, edit["nodes"].to(device)) & torch.isin(positions[keys], edit["values"].to(device))
+        blind = edit["nodes"][among(edit["nodes"], nodes)]
+        if len(blind):
+            hidden |= torch.isin(rows, blind.to(device)) & torch.isin(key_positions, edit["values"].to(device))
     masks = {}
     for kind, window in setup["windows"].items():
-        blocked = hidden | (positions[keys] <= positions[nodes] - window) if window else hidden
+        blocked = hidden | (key_positions <= row_positions - window) if window else hidden
         mask = torch.zeros(blocked.shape, dtype=dtype, device=device)
         masks[kind] = mask.masked_fill_(blocked, torch.finfo(dtype).min)[None, None]
     return masks if len(masks) > 1 else masks.popitem()[1]
