@@ -51,7 +51,9 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     special = ["<|im_start|>", "<|im_end|>"]
     trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
-    core.train_from_iterator([f"{message.role}\n{message.content}" for message in invented_episode(9).messages], trainer)
+    core.train_from_iterator(
+        [f"{message.role}\n{message.content}" for message in invented_episode(9).messages], trainer
+    )
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=CHATML)
 
 

@@ -24,7 +24,11 @@ from planlens.models.local.internals import cpu_attention, has_cpu_attention, pl
 LONG = 4096  # keys in the cache, under which a whole mask is cheap
 
 # These tell of a tensor without reading its values.
-_DESCRIBING = {Tensor.dim, Tensor.size, *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))}
+_DESCRIBING = {
+    Tensor.dim,
+    Tensor.size,
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+}
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,10 @@ class SplitMask(Tensor):
         if func in _DESCRIBING:
             with plain_torch():
                 return func(*args, **kwargs)
+        if func is Tensor.to and isinstance(args[0], cls):  # nnsight and Accelerate move every input
+            sample = args[0].sight.own
+            if sample.to(*args[1:], **kwargs) is sample:
+                return args[0]
         is_attention = func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3
         if is_attention and is_one_sequence(*args, **kwargs) and args[1].shape == args[2].shape:
             return kwargs["attn_mask"].attend(*(heads[0] for heads in args), kwargs.get("scale"))[None]
