@@ -109,6 +109,20 @@ def test_the_last_block_attends_only_from_the_rows_read(hf, tokenizer, mask_widt
     assert_states(states[0, 0], plain_states(hf, IDS[:100])[-1, 1])
 
 
+def test_a_kernel_that_gives_other_totals_is_not_used(hf, tokenizer, mask_widths, monkeypatch):
+    cpu_attention = long_past.cpu_attention
+
+    def in_bits(*arguments):
+        output, total = cpu_attention(*arguments)
+        return output, total / np.log(2)
+
+    monkeypatch.setattr(long_past, "cpu_attention", in_bits)
+    monkeypatch.setattr(long_past, "_kernel_agrees", long_past._kernel_agrees.__wrapped__)
+    states = pl.capture(pl.load_model(hf, tokenizer=tokenizer, chunk=CHUNK), [IDS[:150]]).values
+    assert_states(states[0], plain_states(hf, IDS[:150])[-1])
+    assert max(mask_widths) == 150
+
+
 def test_an_edit_at_positions_out_of_order_reaches_each(hf, model):
     ids = np.array(IDS[:250], np.int32)
     values = np.random.default_rng(1).normal(size=(3, model.d_model))

@@ -19,7 +19,7 @@ from torch import Tensor
 from planlens.models.engine.shipped import kernel
 from planlens.models.engine.types import Job, Keywords, Masks, Nodes, Setup
 from planlens.models.local.attention import Heads, is_one_sequence
-from planlens.models.local.internals import cpu_attention, has_cpu_attention, plain_torch
+from planlens.models.local.internals import cpu_attention, plain_torch
 
 LONG = 4096  # keys in the cache, under which a whole mask is cheap
 
@@ -122,7 +122,7 @@ class SplitMask(Tensor):
 def split_masks(job: Job, setup: Setup, nodes: Nodes, keys: Nodes, ignored: int) -> Masks:
     """As `kernel.tree_mask`, but a `SplitMask` where the past is one long path."""
     past = keys[: len(keys) - len(nodes)]
-    if ignored or len(past) < LONG or setup["device"] != "cpu" or not has_cpu_attention():
+    if ignored or len(past) < LONG or setup["device"] != "cpu" or not _kernel_agrees():
         return kernel.tree_mask(job, setup, nodes, keys, ignored)
     ends = job["ends"][past]
     if ends.min() <= past[-1]:  # a memory may give several paths
@@ -179,6 +179,19 @@ def _attend_part(
     output, total = cpu_attention(stacked, key[None], value[None], bias, scale)
     unstack = "1 shared (group row) ... -> (shared group) row ..."
     return einops.rearrange(output, unstack, row=query.shape[1]), einops.rearrange(total, unstack, row=query.shape[1])
+
+
+@functools.cache
+def _kernel_agrees() -> bool:
+    """Whether PyTorch's private kernel gives what we expect. The self-check's prompts are too short to tell."""
+    query, key, value = torch.arange(72, dtype=torch.float32, device="cpu").sin().view(3, 2, 3, 4)
+    scores = 0.3 * query @ key.mT
+    try:
+        output, total = _attend_part(query, key, value, None, 0.3)
+        same_output = torch.allclose(output, scores.softmax(-1) @ value, atol=1e-4)
+        return same_output and torch.allclose(total, scores.logsumexp(-1), atol=1e-4)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False
 
 
 def _made_whole(value: Any) -> Any:
