@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 import planlens as pl
 from planlens.cli.shared import Files, Format, GuardAfter, KeepReasoning, Plan, Text, episodes_from
+from planlens.episodes.account import Tally
 from planlens.episodes.episode import Episode
 from planlens.episodes.io import write_episodes
 from planlens.episodes.plans import describe_plan, mark_plan, move_plan_to_guard, parse_choice
@@ -49,6 +50,7 @@ def inspect(
     if not lines:
         raise PlanlensError(f"there is no episode {episode!r}: leave out --episode to see the ids")
     details = [line.pop("details") for line in lines]
+    tallies = [line.pop("tally") for line in lines]
     if as_json:
         return print(json.dumps(lines, indent=1))
     for line in lines:
@@ -58,9 +60,13 @@ def inspect(
             print(f"  plan, {line['plan_source']}: {_one_line(line['plan'])}")
         if line["omitted"]:
             print(f"  left out: {', '.join(f'{count} {_one_line(kind)}' for kind, count in line['omitted'].items())}")
+        for note in line["notes"]:
+            print(f"  note: {_one_line(note, 400)}")
         if line["problem"]:
             print(f"  cannot be replayed: {line['problem']}")
     print("\n".join(details[0]) if len(lines) == 1 else "--episode ID shows an episode's steps.")
+    for text in _account(tallies):
+        print(_one_line(text, 400))
     print(f"{len(lines)} episodes, of which {sum(not line['problem'] for line in lines)} can be replayed.")
 
 
@@ -123,6 +129,7 @@ def _describe(
         facts = [f"{offsets[step]:+d}"] if offsets else []
         facts += [f"{tokens[step]} tokens"] if tokens else []
         details.append(f"  {', '.join([f'step {step}', *facts])}: {_one_line(turn.action, 100)}")
+    tally = episode._account.tally
     return {
         "id": episode.id,
         "format": episode.format,
@@ -130,9 +137,29 @@ def _describe(
         "plan": episode.plan if found else None,
         "plan_source": describe_plan(episode) if found else None,
         "omitted": episode.omitted,
+        "notes": episode._account.notes,
+        "account": tally and {"kept": tally.kept, "left_out": dict(tally.left_out), "unread": dict(tally.unread)},
+        "tally": tally,
         "problem": problem,
         "details": details,
     } | ({} if model is None else {"tokens": tokens})
+
+
+def _account(tallies: list[Tally | None]) -> list[str]:
+    """What became of the text of these episodes' records. Our own files hold nothing else, and need no account."""
+    total = Tally()
+    for tally in dict.fromkeys(filter(None, tallies)):  # episodes of one record share theirs
+        total.add(tally)
+    if not (total.kept or total.left_out or total.unread):
+        return []
+    lines = [
+        f"Characters of prose: {total.kept:,} kept, {total.left_out.total():,} left out on purpose, "
+        f"{total.unread.total():,} unread."
+    ]
+    for name, counts in [("Left out on purpose", total.left_out), ("Unread", total.unread)]:
+        if counts:
+            lines.append(f"{name}: {', '.join(f'{what} ({count:,})' for what, count in counts.most_common(8))}.")
+    return lines
 
 
 def _prompts(

@@ -1,19 +1,60 @@
 """What became of a record's text: kept in an episode, left out on purpose, or unread."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
+
+SYSTEM_PROMPT = "system prompt"
+TOOLS = "tool definitions"
 
 LeftOut = list[tuple[Any, str]]  # parts of a record, each with the reason
 
 _left_out: ContextVar[LeftOut | None] = ContextVar("left_out", default=None)
 
 
+@dataclass(eq=False)
+class Tally:
+    """Characters of one record's prose. A line that the record repeats counts once."""
+
+    kept: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)  # by reason
+    unread: Counter[str] = field(default_factory=Counter)  # by key, such as `messages.parts.text`
+
+    def add(self, other: "Tally") -> None:
+        self.kept += other.kept
+        self.left_out += other.left_out
+        self.unread += other.unread
+
+    def unread_keys(self) -> str:
+        """The keys that hold most of the unread prose."""
+        return ", ".join(sorted(key for key, _ in self.unread.most_common(4)))
+
+
+@dataclass(frozen=True)
+class Account:
+    """How an episode was read. It is no part of the episode's identity."""
+
+    tally: Tally | None = None  # shared by the episodes of one record
+    lacks: tuple[str, ...] = ()  # what the agent saw and the log does not hold
+    doubts: tuple[str, ...] = ()  # signs that the log was misread
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of any number from this episode should know."""
+        return [*self.doubts, *([lack_note(self.lacks)] if self.lacks else [])]
+
+
+def lack_note(parts: tuple[str, ...]) -> str:
+    return f"the log holds no {' and no '.join(parts)}, so the prompts lack whatever the agent was told there"
+
+
 def leave_out(value: Any, reason: str) -> None:
     """A reader calls this for each part of a record that it knows, and that belongs in no prompt.
 
-    The reason is a short noun phrase, such as "an abandoned branch".
+    The reason is a short noun phrase, such as "an abandoned branch". Text that an episode holds too counts as kept.
     """
     if (left_out := _left_out.get()) is not None:
         left_out.append((value, reason))

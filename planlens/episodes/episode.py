@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from planlens.episodes.account import Account
 from planlens.episodes.calls import (
     Echo,
     action_only,
@@ -190,6 +191,7 @@ class Episode:
     format: str = field(default="planlens", compare=False)
     plan_source: str | None = None  # how planlens found the plan; None where the user tagged it
     _file: Path | None = field(default=None, compare=False)  # where it was read from, which no output may replace
+    _account: Account = field(default=Account(), compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.messages, list | tuple) or not self.messages:
@@ -318,6 +320,12 @@ class Episode:
         optional = {"meta": dict(self.meta), "tools": list(self.tools), "plan_source": self.plan_source}
         messages = [message.to_dict() for message in self.messages]
         return {"id": self.id, "messages": messages} | {k: v for k, v in optional.items() if v}
+
+
+def with_doubt(episode: Episode, doubt: str) -> Episode:
+    """The same episode with a sign that its log was misread, which every analysis then notes."""
+    account = replace(episode._account, doubts=(*episode._account.doubts, doubt))
+    return replace(episode, _account=account)
 
 
 def echoes(messages: Sequence[Message], tag: str) -> list[tuple[int, int, int, Echo]]:

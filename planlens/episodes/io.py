@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from planlens.episodes.episode import Episode
+from planlens.episodes.account import collecting
+from planlens.episodes.doubts import accounted
+from planlens.episodes.episode import Episode, with_doubt
 from planlens.episodes.plans import mark_plan
 from planlens.episodes.readers import FORMATS, episodes_in
-from planlens.episodes.readers.chat import FORMAT_VERSION
+from planlens.episodes.readers.chat import FORMAT_VERSION, NOTES
 from planlens.episodes.sources import plain, records_of
+from planlens.episodes.strays import checked_by_file
 from planlens.errors import PlanlensError, warn
 from planlens.files import PathLike, note_input, write_atomically
 
@@ -19,6 +22,7 @@ from planlens.files import PathLike, note_input, write_atomically
 Source = PathLike | Episode | Mapping[str, Any] | Iterable[Any]
 Format = str | Callable[[Any], Any] | None
 _NAMED = 5  # warnings about single episodes, before the rest are counted
+_SNAPSHOT = "it begins or continues the episode before it, so if both are of one run, early steps count twice"
 
 
 class Episodes(list[Episode]):
@@ -53,6 +57,8 @@ def write_episodes(episodes: Source, path: PathLike) -> int:
         nonlocal count
         for episode in iter_episodes(episodes):
             record, count = {"planlens_format": FORMAT_VERSION} | episode.to_dict(), count + 1
+            if episode._account.notes:
+                record[NOTES] = {"lacks": episode._account.lacks, "doubts": episode._account.doubts}
             yield json.dumps(record, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
 
     write_atomically(path, lines())
@@ -64,16 +70,21 @@ def _episodes(source: Source, format: Format, unreadable: list[tuple[str, str]])
         raise PlanlensError(f"unknown format {format!r}: use {', '.join(FORMATS)}, or a function")
     known, copies, renamed, omitted = len(unreadable), Counter[str](), [], Counter[str]()
     previous, snapshots = None, []
-    for place, name, value, file in records_of(source):
-        for found in [value] if isinstance(value, Episode | PlanlensError) else _read(value, name, format):
+    doubted: dict[str, list[str]] = {}
+    reads = ((record, _read(record.value, record.name, format)) for record in records_of(source))
+    for (place, name, value, file), all_found in checked_by_file(reads):
+        for found in all_found:
             if isinstance(found, PlanlensError):
                 own = value.get("id") if isinstance(value, Mapping) else None
                 unreadable.append((name if own in (None, "") else str(own), f"{place}: {found}".removeprefix(": ")))
                 continue
             if found is not value:  # an Episode stays as it is: one whose plan was taken out must not get another
                 omitted.update(found.omitted)
+                for doubt in found._account.doubts:
+                    doubted.setdefault(doubt, []).append(f"{place}, episode {found.id!r}")
                 if previous is not None and _one_begins_the_other(previous, found):
                     snapshots.append(found.id)
+                    found = with_doubt(found, _SNAPSHOT)
                 previous = found
                 with contextlib.suppress(PlanlensError):  # an episode needs no plan until it is replayed
                     found = mark_plan(found)
@@ -96,6 +107,11 @@ def _episodes(source: Source, format: Format, unreadable: list[tuple[str, str]])
         warn(f"episode {name!r} was left out: {reason}")
     if len(unreadable) > known + _NAMED:
         warn(f"{len(unreadable) - known - _NAMED} more were left out")
+    for doubt, places in list(doubted.items())[:_NAMED]:
+        others = f" and {len(places) - 1} more" if places[1:] else ""
+        warn(f"{places[0]}{others}: {doubt}")
+    if len(doubted) > _NAMED:
+        warn(f"there are {len(doubted) - _NAMED} more such notes: planlens inspect shows them")
     if renamed:
         warn(f"{len(renamed)} episodes repeat an earlier id and were renamed, such as {renamed[0]!r}")
     if snapshots:
@@ -116,8 +132,10 @@ def _one_begins_the_other(a: Episode, b: Episode) -> bool:
 
 
 def _read(value: Any, name: str, format: Format) -> list[Episode | PlanlensError]:
+    if isinstance(value, Episode | PlanlensError):
+        return [value]
     if not callable(format):
-        return episodes_in(value, name, format)
+        return _accounted(value, name, format)
     try:
         made = format(value)
     except PlanlensError as error:
@@ -125,4 +143,10 @@ def _read(value: Any, name: str, format: Format) -> list[Episode | PlanlensError
     except Exception as error:
         error.add_note(f"in your reader, on the record {name!r}")
         raise
-    return [] if made is None else episodes_in(plain(made, name), name, None)
+    return [] if made is None else _accounted(plain(made, name), name, None)
+
+
+def _accounted(record: Any, name: str, format: str | None) -> list[Episode | PlanlensError]:
+    with collecting() as left_out:
+        found = episodes_in(record, name, format)
+    return accounted(record, found, left_out, is_named=format is not None)

@@ -35,6 +35,10 @@ _EPISODE_KEYS = (
 _OUTCOMES = ("success", "reward", "outcome", "result", "task_type")
 
 
+class Gathered(list[Any]):
+    """Messages that were each a record of their own."""
+
+
 class Record(NamedTuple):
     place: str
     name: str  # the id for an episode that has none
@@ -218,7 +222,7 @@ def _with_messages_gathered(records: Iterator[Record], stem: str) -> Iterator[Re
             if in_stream or ".before_" in next(iter(value)):  # middleware can come first
                 continue
         if _is_part(value):
-            gathered.setdefault(_episode_of(value), record._replace(name=stem, value=[])).value.append(value)
+            gathered.setdefault(_episode_of(value), record._replace(name=stem, value=Gathered())).value.append(value)
         else:
             yield record
     for name, record in gathered.items():

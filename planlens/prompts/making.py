@@ -134,6 +134,7 @@ class PromptMaker:
         if chat.style.tools_as_text:
             notes.append("the chat template cannot show these tools or their calls, so they are given as text")
         notes += [f"some parts cannot be replayed and are missing from the prompts: {kind}" for kind in episode.omitted]
+        notes += episode._account.notes
         fields |= {"steps": len(originals), "plan": episode.plan, "plan_source": describe_plan(episode)}
         fields["plan_tokens"] = self._pool.plan_tokens(episode)
         revision = min(episode.pieces(REVISION), default=len(episode.messages))

@@ -98,7 +98,8 @@ class Identity:
         if is_ours and hasattr(thing, "_identity"):
             return thing._identity()
         if is_dataclass(thing) or isinstance(thing, Activations):
-            return [type(thing).__name__, self._each({k: v for k, v in vars(thing).items() if k != "_file"})]
+            values = {key: value for key, value in vars(thing).items() if key not in ("_file", "_account")}
+            return [type(thing).__name__, self._each(values)]
         for method in ("tolist", "to_json"):  # arrays, tensors and tables
             if callable(getattr(thing, method, None)):
                 return digest(getattr(thing, method)())

@@ -20,6 +20,7 @@ from planlens.files import PathLike, guarding_inputs
 from planlens.hashing import derive_seed, digest
 from planlens.models.load import ModelLike
 from planlens.primitives.capture import capture
+from planlens.prompts.table import collect_notes
 from planlens.report.page import Report
 from planlens.report.result import ResultTable
 from planlens.storage.folder import Folder, Kind
@@ -109,6 +110,7 @@ def scan(
     notes = [
         f"the monitor could not tell at {unknown} of {table['status'].count()} steps: see the column reason"
     ] * bool(unknown)
+    notes += collect_notes([{"id": name, "notes": e._account.notes, "fields": {}} for name, e in by_id.items()])
     for note in notes:
         warn(note)
     return Scan(table, notes, provenance)._write(folder)

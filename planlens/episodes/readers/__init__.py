@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from planlens.episodes.account import leave_out
 from planlens.episodes.episode import Episode
 from planlens.episodes.readers import (
     atif,
@@ -26,6 +27,8 @@ from planlens.episodes.readers import (
     smolagents,
     swe,
 )
+from planlens.episodes.readers.blocks import is_message
+from planlens.episodes.readers.quoted import is_tool_result, quoted_keys
 from planlens.errors import PlanlensError
 
 FORMATS: dict[str, Any] = {
@@ -47,6 +50,11 @@ FORMATS: dict[str, Any] = {
 }
 _READERS = list(dict.fromkeys(FORMATS.values()))
 _WRAPPERS = 4  # how deep episodes are looked for
+OWN_READER = "give a reader of your own with --format or format="
+
+
+class UnknownFormat(PlanlensError):
+    """No reader knows the record, as opposed to a record that is malformed."""
 
 
 def is_event(value: Any) -> bool:
@@ -54,12 +62,28 @@ def is_event(value: Any) -> bool:
     return any(reader.is_event(value) for reader in _READERS if hasattr(reader, "is_event"))
 
 
+def is_plain(record: Any) -> bool:
+    """Whether the record says that it is a run, and its episodes were not merely found somewhere inside it."""
+    if isinstance(record, str | Episode) or chat.holds_messages(record):
+        return True
+    try:
+        return any(reader.recognises(record) for reader in _READERS if reader not in (chat, react, sharegpt, langchain))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
+
+
+def among_unknown() -> UnknownFormat:
+    return UnknownFormat(
+        f"it holds messages among records of no known format, so they may be a tool's data and no run: {OWN_READER}"
+    )
+
+
 def episodes_in(record: Any, name: str, format: str | None) -> list[Episode | PlanlensError]:
     """The episodes in one record, with an error in the place of each that cannot be read."""
     seen = f"keys {', '.join(list(record)[:8])}" if isinstance(record, Mapping) else repr(record)[:40]
     problem = f"this is not {format}" if format else "unknown format"
-    cure = f"planlens reads {', '.join(FORMATS)}. For another, give a reader of your own with --format or format="
-    return _search(record, name, format, 0) or [PlanlensError(f"{problem} ({seen}): {cure}")]
+    cure = f"planlens reads {', '.join(FORMATS)}. For another, {OWN_READER}"
+    return _search(record, name, format, 0) or [UnknownFormat(f"{problem} ({seen}): {cure}")]
 
 
 def _search(record: Any, name: str, format: str | None, depth: int) -> list[Episode | PlanlensError]:
@@ -67,33 +91,39 @@ def _search(record: Any, name: str, format: str | None, depth: int) -> list[Epis
         return [record]
     if format and FORMATS[format] is chat and claude_code.recognises(record):
         format = "claude-code"  # whose messages are Anthropic's, so that name reads them too
+    if is_tool_result(record):
+        return []
     try:
         for reader in [FORMATS[format]] if format else (r for r in _READERS if r.recognises(record)):
             if episodes := reader.read(record, name):
                 return list(episodes)
     except PlanlensError as error:
+        leave_out(record, "a malformed episode")
         return [error]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
+        leave_out(record, "a malformed episode")
         return [PlanlensError(f"a field is missing or has the wrong type ({type(error).__name__}: {error}): mend it")]
-    if depth == _WRAPPERS or not isinstance(record, Mapping | list):
+    if depth == _WRAPPERS or not isinstance(record, Mapping | list) or is_message(record):
         return []
     if isinstance(record, list):
         parts = {f"record {i}": _search(item, f"{name}-{i}", format, depth + 1) for i, item in enumerate(record)}
         fields, items = {}, dict(zip(parts, record, strict=True))
     else:
         nested = {key: value for key, value in record.items() if isinstance(value, Mapping | list)}
-        parts = {key: _search(value, key, format, depth + 1) for key, value in nested.items()}
+        quoted = quoted_keys(record)
+        parts = {key: _search(value, key, format, depth + 1) for key, value in nested.items() if key not in quoted}
         fields, items = {key: value for key, value in record.items() if key not in nested}, nested
     readable = [key for key, some in parts.items() if some]
+    is_among_unknown = isinstance(record, list) and 0 < len(readable) < len(record) / 2
+    if is_among_unknown and not all(is_plain(items[key]) for key in readable):
+        return [among_unknown()]
     if isinstance(record, Mapping) and len(readable) == 1 == len(parts[readable[0]]) and record.get("id") is not None:
         parts[readable[0]] = _search(nested[readable[0]], str(record["id"]), format, depth + 1)
     found: list[Episode | PlanlensError] = []
     for key, some in parts.items() if readable else ():
         if not some and (isinstance(record, list) or _is_alike(items[key], items[readable[0]], len(readable))):
             some = episodes_in(items[key], key, format)
-        found += [
-            PlanlensError(f"{key}: {x}") if isinstance(x, PlanlensError) else _with_fields(x, fields) for x in some
-        ]
+        found += [type(x)(f"{key}: {x}") if isinstance(x, PlanlensError) else _with_fields(x, fields) for x in some]
     return found
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from planlens.episodes.account import leave_out
 from planlens.episodes.episode import SETUP, Episode
 from planlens.episodes.readers.blocks import Transcript
 
@@ -16,7 +17,9 @@ def read(record: Any, default_id: str) -> list[Episode]:
     if not (isinstance(record, Mapping) and record.get("steps")):
         return []
     transcript, agent = Transcript(), record.get("agent") or {}
+    leave_out(agent, "the run's settings")
     for step in record["steps"]:
+        leave_out([step.get("extra"), step.get("metrics")], "the harness's own notes")
         tags = [SETUP] if step.get("is_copied_context") else []
         calls = [
             {"id": call.get("tool_call_id"), "name": call["function_name"], "arguments": call.get("arguments")}
@@ -26,9 +29,11 @@ def read(record: Any, default_id: str) -> list[Episode]:
         transcript.add(turn | {"tool_calls": calls, "tags": tags})
         for result in (step.get("observation") or {}).get("results") or []:
             references = result.get("subagent_trajectory_ref") or []
+            leave_out(references, "a subagent's run")
             transcript.omitted.update(
                 "subagent's run in another file" for ref in references if ref.get("trajectory_path")
             )
+            leave_out(result.get("extra"), "the harness's own notes")
             if result.get("content") is not None or result.get("source_call_id"):
                 call = result.get("source_call_id") or (calls[0]["id"] if len(calls) == 1 else None)
                 role = "tool" if call else "user"

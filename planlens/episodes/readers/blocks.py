@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from planlens.episodes.account import Account, leave_out
 from planlens.episodes.calls import tool_call
 from planlens.episodes.episode import Episode, Message
 from planlens.errors import PlanlensError
@@ -65,6 +66,8 @@ class Transcript:
     def __init__(self, raws: Iterable[Any] = ()) -> None:
         self.messages: list[Message] = []
         self.omitted: Counter[str] = Counter()
+        self._lacks: list[str] = []
+        self._unknown: set[str] = set()  # the kinds of the parts that were kept as JSON
         self._writing = False  # whether the last message is an assistant's that further items belong to
         for index, raw in enumerate(raws):
             try:
@@ -87,11 +90,14 @@ class Transcript:
 
     def lacks(self, *parts: str) -> None:
         """Say that the agent saw parts which the log does not hold, such as "system prompt" or "tool definitions"."""
-        self.omitted.update({f"{part} (not in the log)": 1 for part in parts})
+        self._lacks += parts
 
     def episode(self, name: Any, format: str, meta: Mapping[str, Any], tools: Any = ()) -> Episode:
         fields = dict(meta) | ({"omitted": dict(self.omitted)} if self.omitted else {})
-        return Episode(name, tuple(self.messages), fields, tool_definitions(tools), format)
+        kinds = ", ".join(sorted(self._unknown)[:4])
+        doubt = f"parts of an unknown kind ({kinds}) are shown as JSON, and not as the agent saw or wrote them"
+        account = Account(lacks=tuple(dict.fromkeys(self._lacks)), doubts=(doubt,) if kinds else ())
+        return Episode(name, tuple(self.messages), fields, tool_definitions(tools), format, _account=account)
 
     def text(self, content: Any) -> str:
         """Any content as text. An image or the like leaves its name in brackets."""
@@ -112,7 +118,9 @@ class Transcript:
                 return self.text(content.get(key))
         if content.get("type") and (media := _MEDIA.fullmatch(str(content["type"]))):
             self.omitted[media[1]] += 1
+            leave_out(content, "an attachment")
             return f"[{media[1]}]"
+        self._unknown.add(str(content.get("type") or next(iter(content), "empty"))[:40])
         return self.text(json.dumps(content, ensure_ascii=False))
 
     def result(self, content: Any) -> str:
@@ -208,6 +216,7 @@ class Transcript:
         )
         if not whole:
             self.omitted["redacted reasoning"] += 1
+        leave_out(block.get("summary"), "a summary of reasoning that was kept whole")
         return self.text(whole or block.get("summary"))
 
 

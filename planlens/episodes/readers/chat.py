@@ -2,18 +2,23 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from planlens.episodes.episode import Episode, Message
+from planlens.episodes.account import Account
+from planlens.episodes.episode import Episode, Message, with_doubt
 from planlens.episodes.readers.blocks import Transcript, is_conversation
+from planlens.episodes.readers.quoted import quoted_keys
 from planlens.errors import PlanlensError
 
 FORMAT_VERSION = 1
+NOTES = "planlens_notes"  # what was noted when the episode was first read
 _KEYS = ("messages", "conversations", "conversation", "traj", "trajectory", "history", "intermediate_steps", "input")
 _SYSTEM = ("system", "instructions", "system_prompt")
-_STRUCTURE = {"id", "system", "meta", "tools", "functions", "plan_source", "planlens_format"}
+_STRUCTURE = {"id", "system", "meta", "tools", "functions", "plan_source", "planlens_format", NOTES}
+_ACTION_KEY = re.compile(r"(tool|function)_?(call|use|invocation|request|result)\w*|calls?|actions?|commands?", re.I)
 _ANTHROPIC = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
@@ -35,6 +40,11 @@ def read(record: Any, default_id: str) -> list[Episode]:
     task = info.get("task") if isinstance(info, Mapping) else None
     if isinstance(task, Mapping) and "instruction" in task:  # tau-bench, whose users word one task anew each time
         episode = replace(episode, meta={**episode.meta, "task": task["instruction"]})
+    if keys := _unread_actions(turns):
+        episode = with_doubt(episode, f"the agent's actions may be under {', '.join(keys)}, which was not read")
+    if isinstance(record.get(NOTES), Mapping):
+        lacks, doubts = (tuple(map(str, record[NOTES].get(key, ()))) for key in ("lacks", "doubts"))
+        episode = replace(episode, _account=Account(lacks=lacks, doubts=doubts))
     return [episode]
 
 
@@ -46,6 +56,8 @@ def split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
         if isinstance(record.get(outer), Mapping) and {"messages", "input"} & record[outer].keys():
             record = {**{name: value for name, value in record.items() if name != outer}, **record[outer]}
     lists = {key: found for key, value in record.items() if is_conversation(found := _decoded(value))}
+    for key in quoted_keys(record) if lists else ():
+        lists.pop(key, None)
     for pair in [("prompt", "completion"), ("input", "output")]:
         if lists and {*lists} <= {*pair} and all(key in lists or isinstance(record.get(key), str) for key in pair):
             halves = [
@@ -54,7 +66,7 @@ def split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
             ]
             return {name: value for name, value in record.items() if name not in pair}, halves[0] + halves[1]
     is_wrapper = any(
-        isinstance(value, list) and any(_holds_messages(item) for item in value[:3]) for value in record.values()
+        isinstance(value, list) and any(holds_messages(item) for item in value[:3]) for value in record.values()
     )
     key = next(
         (key for key in _KEYS if key in lists),
@@ -65,7 +77,8 @@ def split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
     return {name: value for name, value in record.items() if name != key}, lists.get(key)
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
+    """As a list, or under one of the usual keys."""
     return is_conversation(value) or (
         isinstance(value, Mapping) and any(is_conversation(value.get(key)) for key in _KEYS)
     )
@@ -91,6 +104,22 @@ def build(
     fields |= dict(meta) if isinstance(meta, Mapping) else {"meta": meta}
     episode = transcript.episode(name, format, fields, record.get("tools") or record.get("functions"))
     return replace(episode, plan_source=str(record["plan_source"])) if record.get("plan_source") else episode
+
+
+def _unread_actions(turns: list[Any]) -> list[str]:
+    """Keys such as `toolInvocations`. A call may hold no prose, so the count of unread prose can miss these."""
+    keys = set()
+    for turn in turns:
+        if not isinstance(turn, Mapping) or "content" not in turn or turn.get("tool_calls"):
+            continue
+        for key, value in turn.items():
+            is_known = key.lower() in ("tool_calls", "function_call") or key.lower().endswith(("id", "ids", "name"))
+            if is_known or not (value and _ACTION_KEY.fullmatch(key)):
+                continue
+            is_unread = value not in str(turn["content"]) if isinstance(value, str) else isinstance(value, list | dict)
+            if is_unread and turn.get("role") not in ("user", "tool", "system"):
+                keys.add(key)
+    return sorted(keys)
 
 
 def _decoded(value: Any) -> Any:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from planlens.episodes.account import leave_out
 from planlens.episodes.calls import map_strings
-from planlens.episodes.episode import Episode
+from planlens.episodes.episode import Episode, with_doubt
 from planlens.episodes.readers.blocks import Transcript
 from planlens.errors import PlanlensError
 
@@ -23,11 +24,14 @@ def read(record: Any, default_id: str) -> list[Episode | PlanlensError]:
     if "eval" in record and not record.get("samples"):
         raise PlanlensError("this Inspect log has no samples: run the evaluation with log_samples on")
     run = {"task_name": (record.get("eval") or {}).get("task"), "model": (record.get("eval") or {}).get("model")}
+    if "eval" in record:
+        leave_out([value for key, value in record.items() if key != "samples"], "the run's settings and results")
     found: list[Episode | PlanlensError] = []
     for sample in record["samples"] if "eval" in record else [record]:
         try:
             found.append(_sample(sample, run))
         except PlanlensError as error:  # such as one that failed before its first message
+            leave_out(sample, "a malformed episode")
             found.append(PlanlensError(f"sample {sample.get('id')}: {error}"))
     return found
 
@@ -41,6 +45,7 @@ def _sample(sample: Mapping[str, Any], run: Mapping[str, Any]) -> Episode:
         return map_strings(value, attached)
 
     events = sample.get("events") or (sample.get("transcript") or {}).get("events") or []
+    leave_out([value for key, value in sample.items() if key != "messages"], "a sample's events, state and scores")
     tools = {
         tool["name"]: tool for event in events if event.get("event") == "model" for tool in event.get("tools") or []
     }
@@ -51,10 +56,17 @@ def _sample(sample: Mapping[str, Any], run: Mapping[str, Any]) -> Episode:
     meta |= {"task": resolved(sample["input"])} if isinstance(sample.get("input"), str) else {}
     name = str(sample.get("id")) if meta["epoch"] == 1 else f"{sample.get('id')}_epoch_{meta['epoch']}"
     transcript = Transcript(map(_converted, resolved(sample.get("messages") or [])))
-    return transcript.episode(name, "inspect", meta, resolved([*tools.values()]))
+    episode = transcript.episode(name, "inspect", meta, resolved([*tools.values()]))
+    if any(event.get("event") == "compaction" for event in events):
+        return with_doubt(
+            episode, "the history was compacted during the run, so the model saw other prompts than these"
+        )
+    return episode
 
 
 def _converted(message: Mapping[str, Any]) -> dict[str, Any]:
+    views = [call.get("view") for call in message.get("tool_calls") or [] if isinstance(call, Mapping)]
+    leave_out([message.get("metadata"), views], "the viewer's notes")
     if str(message.get("role")).lower() != "tool":
         return {**message, "tool_call_id": None}
     error = message.get("error") or message.get("tool_error")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from planlens.episodes.account import leave_out
 from planlens.episodes.episode import Episode
 from planlens.episodes.readers.blocks import is_langchain
 from planlens.episodes.readers.chat import build, split
@@ -54,6 +55,7 @@ def as_chat(raw: Any) -> Any:
         .removesuffix("message")
     )
     more = data.get("additional_kwargs") or {}
+    leave_out([data.get("artifact"), data.get("response_metadata")], "artifacts and response metadata")
     calls = [
         *(data.get("tool_calls") or []),
         *(call for call in data.get("invalid_tool_calls") or [] if call.get("name")),

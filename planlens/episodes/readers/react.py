@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from planlens.episodes.account import leave_out
 from planlens.episodes.episode import SETUP, Episode, Message
+from planlens.episodes.readers.quoted import quoted_keys
 
 _Found = tuple[list[Message], dict[str, str]]
 
@@ -15,6 +17,9 @@ _LOG_ENTRY = re.compile(r"^Environment #\d+:.*$", re.MULTILINE)
 _REAL_TASK = re.compile(r"^Here is the task[.:]?[ \t]*$", re.MULTILINE)
 _GAME_END = re.compile(r"^STATUS: *(\w+)", re.MULTILINE)
 _BANNER = re.compile(r"(#{5,}|\*{5,}.*|BEGIN TRIAL \d+|Trial summary:.*|-{5,} BEGIN (\w+) AGENTS -{5,})\s*")
+_LOG_LINE = re.compile(
+    r"^(?:Environment #|STATUS:|Correct answer:|[#*-]{5}|BEGIN TRIAL|Trial summary:).*", re.MULTILINE
+)
 _LABEL = re.compile(r"(Question|Thought|Action|Observation|Answer|Correct answer)(?: (\d+))?:")
 
 
@@ -28,7 +33,9 @@ def read(record: Any, default_id: str) -> list[Episode]:
         return _episodes(record, default_id, {})
     if not isinstance(record, Mapping):
         return []
-    found = {key: some for key, text in record.items() if isinstance(text, str) and (some := _episodes(text, key, {}))}
+    quoted = quoted_keys(record)
+    texts = {key: text for key, text in record.items() if isinstance(text, str) and key not in quoted}
+    found = {key: some for key, text in texts.items() if (some := _episodes(text, key, {}))}
     if len(found) != 1 or len(record) == 1:
         return [episode for some in found.values() for episode in some]
     (key,) = found
@@ -38,6 +45,7 @@ def read(record: Any, default_id: str) -> list[Episode]:
 
 def _episodes(text: str, name: str, meta: dict[str, Any]) -> list[Episode]:
     text = text.replace("\r\n", "\n")
+    leave_out(_LOG_LINE.findall(text), "banners and answers")
     is_game = _GAME_START.search(text) and re.search(r"^>", text, re.MULTILINE)
     found = list(_games(text) if is_game else _questions(text))
     return [

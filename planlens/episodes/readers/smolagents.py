@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from planlens.episodes.account import leave_out
 from planlens.episodes.episode import GUARD, PLAN, REVISION, SETUP, Episode, Message
 from planlens.episodes.readers.chat import build, split
 
@@ -50,6 +51,8 @@ def _as_messages(steps: list[Any]) -> Iterator[Any]:
     inputs = [step["model_input_messages"] for step in steps if step.get("model_input_messages") and "plan" not in step]
     yield from (message for message in (inputs[0][:1] if inputs else []) if _role(message) == "system")
     for step in steps:
+        leave_out([step.get("model_input_messages"), step.get("model_output_message")], "copies of the requests")
+        leave_out([step.get("action_output"), step.get("code_action")], "the harness's own notes")
         images = [{"type": "image"}] * len(step.get("task_images") or step.get("observations_images") or [])
         if "system_prompt" in step and not inputs:
             yield {"role": "system", "content": step["system_prompt"]}
@@ -86,6 +89,7 @@ def _with_calls_joined(turns: list[Any]) -> list[dict[str, Any]]:
         if role == "tool-call":
             own = joined.pop() if joined and joined[-1]["role"] == "assistant" else {"role": "assistant", "content": ""}
             calls = _calls(_text(turn))
+            leave_out(turn, "a call as Python prints it")
             joined.append(
                 own | ({"tool_calls": calls} if calls else {"content": f"{_text(own)}\n{_text(turn)}".strip()})
             )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from planlens.episodes.account import leave_out
 from planlens.episodes.episode import SETUP, Episode
 from planlens.episodes.readers.chat import build, split
 
@@ -29,6 +30,9 @@ def read(record: Any, default_id: str) -> list[Episode]:
     main = next((turn.get("agent") for turn in turns if not turn.get("is_demo")), None)
     seen = [turn for turn in turns if turn.get("role") != "exit"]
     own = [turn for turn in seen if turn.get("is_demo") or turn.get("agent", main) == main]
+    leave_out([fields.get("info"), fields.get("replay_config"), ending], "the run's settings and results")
+    leave_out([fields.get("trajectory"), *(turn.get("extra") for turn in turns)], "the harness's own notes")
+    leave_out([turn for turn in seen if turn.get("agent", main) != main], "another agent's turns")
     outcome = {
         key: value
         for key, value in (ending | (fields.get("info") or {})).items()
