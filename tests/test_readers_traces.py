@@ -373,7 +373,7 @@ def test_a_structured_answer_stays_the_text_that_the_model_wrote(answer):
 
 def test_what_the_log_lacks_is_said():
     (episode,), _ = read(trace([(prompt[1:], reply) for prompt, reply in REQUESTS]))
-    assert episode.omitted == {"system prompt (not in the log)": 1, "tool definitions (not in the log)": 1}
+    assert episode._account.lacks == ("system prompt", "tool definitions")
 
 
 WHOLE = indexed_span(*REQUESTS[2])[0]
