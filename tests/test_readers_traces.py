@@ -130,6 +130,7 @@ def console(time, attributes, events=(), operation="chat"):
         "name": operation,
         "context": {"trace_id": "0xab", "span_id": f"0x{time:04x}"},
         "parent_id": "0xffff",
+        "resource": {"attributes": {"process.command_line": "python run_the_agent.py --task remove the second radish"}},
         "start_time": f"2026-03-02T09:00:{time:02}.000000Z",
         "attributes": {"gen_ai.operation.name": operation} | attributes,
         "events": [{"name": name, "attributes": fields} for name, fields in events],
@@ -138,7 +139,7 @@ def console(time, attributes, events=(), operation="chat"):
 
 def generation(time, prompt, reply, **more):
     times = {"startTime": f"2026-03-02T09:00:{time:02}.000Z", "endTime": f"2026-03-02T09:00:{time:02}.900Z"}
-    named = {"id": f"o{time}", "traceId": "t", "type": "GENERATION", "name": "chat"}
+    named = {"id": f"o{time}", "traceId": "t", "type": "GENERATION", "name": "ask the model for the next step"}
     return named | times | {"input": prompt, "output": reply} | more
 
 

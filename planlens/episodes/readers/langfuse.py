@@ -74,6 +74,7 @@ def _spans(value: Any, trace: Mapping[str, Any]) -> Iterator[TraceSpan]:
 
 def _span(entry: Mapping[str, Any], trace: Mapping[str, Any]) -> TraceSpan:
     metadata = mapping(entry.get("metadata"))
+    leave_out([value for key, value in entry.items() if key not in ("input", "output")], "the spans' metadata")
     span = TraceSpan(
         raw=entry,
         trace=str(first_of(entry, "traceId", "trace_id") or ""),

@@ -1,9 +1,11 @@
 """OpenTelemetry's spans: OTLP JSON, what the SDK prints to the console, or a list or a file of single spans."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from planlens.episodes.account import leave_out
 from planlens.episodes.episode import Episode
 from planlens.episodes.events import is_log
 from planlens.episodes.readers import genai
@@ -18,6 +20,7 @@ _GROUPS = (*_EXPORTS, *_SCOPES, "spans", "logRecords", "log_records")
 _STARTS = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime", "timestamp")
 _ENDS = ("endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime")
 _DROPPED = ("droppedAttributesCount", "dropped_attributes_count", "droppedEventsCount", "dropped_events_count")
+_CONTENT = re.compile("message|prompt|instruction|completion|input|output")  # in an attribute's name
 _CURE = (
     "Record the run again with the messages' content on: most tracers take "
     "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=true or =SPAN_ONLY. If yours sends them as logs, "
@@ -36,6 +39,7 @@ def recognises(record: Any) -> bool:
 
 def read(record: Any, default_id: str) -> list[Episode | PlanlensError]:
     entries = list(filter(_is_entry, _entries(record)))
+    leave_out(list(_resources(record)), "the spans' metadata")
     logged: dict[str, list[genai.Event]] = defaultdict(list)
     for entry in filter(_is_log_record, entries):
         logged[_id(entry, "span")].append(_event(entry))
@@ -51,6 +55,14 @@ def _entries(value: Any) -> Iterator[Any]:
             yield from _entries(item)
     else:
         yield value
+
+
+def _resources(value: Any) -> Iterator[Any]:
+    """What a batch says of the process that made it."""
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, Mapping):
+            yield item.get("resource")
+            yield from _resources(first_of(item, *_EXPORTS) or [])
 
 
 def _is_entry(value: Any) -> bool:
@@ -87,7 +99,10 @@ def _span(entry: Mapping[str, Any], logged: Mapping[str, list[genai.Event]]) -> 
         failed=str(status).upper() in ("2", "ERROR", "STATUS_CODE_ERROR"),
     )
     events = [*map(_event, entry.get("events") or ()), *logged.get(span.id, ())]
-    return genai.fill(span, _attributes(entry.get("attributes")), events, any(entry.get(key) for key in _DROPPED))
+    attributes = _attributes(entry.get("attributes"))
+    settings = [value for key, value in attributes.items() if not _CONTENT.search(key)]
+    leave_out([settings, entry["name"], entry.get("status"), entry.get("resource")], "the spans' metadata")
+    return genai.fill(span, attributes, events, any(entry.get(key) for key in _DROPPED))
 
 
 def _moment(value: Any) -> float:

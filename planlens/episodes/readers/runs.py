@@ -158,8 +158,8 @@ def _names(chains: Sequence[Sequence[Request]], default_id: str) -> list[str]:
 def _episode(chain: Sequence[Request], name: str, format: str) -> Episode:
     last = chain[-1]
     replies = {len(request.prompt): request.reply for request in chain}
-    transcript = Transcript()
-    transcript.omitted.update(last.omitted)
+    transcript = last.transcript
+    transcript.messages = []
     for index, message in enumerate([*last.prompt, last.reply]):
         if index in replies:
             _note_dropped(replies[index], message, transcript)

@@ -49,7 +49,7 @@ class Request:
     prompt: list[Message]
     reply: Message
     tools: tuple[Mapping[str, Any], ...]
-    omitted: dict[str, int]
+    transcript: Transcript  # that decoded the prompt, and knows what of it cannot be replayed
 
 
 def moment(value: Any) -> float:
@@ -137,10 +137,11 @@ class Requests:
         if not ran:
             raise PlanlensError("its input was not recorded, and no tool ran before it, so its prompt is unknown")
         transcript = Transcript({"role": "tool", "content": tool.output, "name": tool.name} for tool in ran)
-        transcript.lacks("exact form of the later prompts")
+        transcript.lacks("copy of the later prompts")
+        transcript.omitted.update(before.transcript.omitted)
         prompt = [*before.prompt, before.reply, *transcript.messages]
         reply = _reply(span, transcript)
-        return Request(span, prompt, reply, before.tools, before.omitted | transcript.omitted)
+        return Request(span, prompt, reply, before.tools, transcript)
 
     def _completed(self, request: Request) -> Request:
         """A server that keeps the conversation is sent only the new turns."""
@@ -161,7 +162,8 @@ class Requests:
         if any(message.role == "assistant" for message in new) and new[0].content == history[0].content:
             return request  # the tracer has put the history in
         prompt = [*(system or old_system), *history, *new]
-        return replace(request, prompt=prompt, omitted=before.omitted | request.omitted)
+        request.transcript.omitted.update(before.transcript.omitted)
+        return replace(request, prompt=prompt)
 
 
 def _opening(prompt: Sequence[Message]) -> list[Message]:
@@ -190,7 +192,7 @@ def _as_logged(span: TraceSpan) -> Request:
         raise NotRecorded("input")
     tools = payloads.tools_of(sent.tools or echoed.get("tools") or span.tools)
     reply = _reply(span, transcript)
-    return Request(span, prompt, reply, tools, dict(transcript.omitted))
+    return Request(span, prompt, reply, tools, transcript)
 
 
 def _is_masked(messages: Sequence[Message]) -> bool:
