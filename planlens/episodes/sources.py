@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from planlens.episodes.archive import archive_records, is_archive
 from planlens.episodes.decode import MAX_DEPTH, file_records, too_deep
 from planlens.episodes.episode import Episode, Message
+from planlens.episodes.event_files import event_folders, events_in, is_event_file, run_name
 from planlens.episodes.events import Events, is_log
 from planlens.episodes.readers import is_event
 from planlens.episodes.readers.blocks import is_conversation, is_message
@@ -101,6 +102,8 @@ def _path_records(name: str) -> Iterator[Record]:
         return
     path = Path(os.path.expanduser(name))
     is_pattern = glob.has_magic(name) and not os.path.exists(path)
+    if is_event_file(path):
+        raise PlanlensError(f"{name} is one event of a run: give its folder, {path.parent}")
     if not (is_pattern or os.path.isdir(path)):
         yield from _file(path)
         return
@@ -110,6 +113,12 @@ def _path_records(name: str) -> Iterator[Record]:
         raise PlanlensError(
             f"{name}: no such file" if is_pattern else f"{name} holds no file: give the folder with your logs"
         )
+    folders, files = event_folders(files)
+    for folder, event_files in folders.items():
+        try:
+            yield Record(str(folder), run_name(folder), events_in(event_files), event_files[0].absolute())
+        except PlanlensError as error:
+            yield Record("", run_name(folder), error)
     for file in files:
         try:
             yield from _file(file)
