@@ -39,13 +39,13 @@ def as_setup(message: Message) -> Message:
 
 
 def numbered(windows: Sequence[Episode]) -> list[Episode]:
-    """The windows of one run that have a step. They share the first one's task, and the second is `ID-part-2`."""
+    """The windows of one run that have a step. They share the first one's task, and the second is `ID-part2`."""
     kept = [episode for episode in windows if episode.steps] or list(windows[:1])
     for episode in windows:
         if not episode.steps and episode is not kept[0]:
             leave_out([message.content for message in episode.messages], "a context that no response followed")
     later = [
-        replace(episode, id=f"{episode.id}-part-{number}", meta={**episode.meta, "task": kept[0].task})
+        replace(episode, id=f"{episode.id}-part{number}", meta={**episode.meta, "task": kept[0].task})
         for number, episode in enumerate(kept[1:], start=2)
     ]
     return kept[:1] + later
