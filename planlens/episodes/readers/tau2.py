@@ -20,7 +20,7 @@ def read(record: Any, default_id: str) -> list[Episode | PlanlensError]:
     """An episode for each simulation, or the error of one that cannot be read."""
     if not recognises(record):
         return []
-    results = record if "simulations" in record else {"simulations": [record]}
+    results: Mapping[str, Any] = record if "simulations" in record else {"simulations": [record]}
     info = results.get("info") or {}
     tasks = {str(task["id"]): task for task in results.get("tasks") or ()}
     leave_out([results.get("tasks"), info.get("user_info")], "the simulated user's instructions and the grading")
