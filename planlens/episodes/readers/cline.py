@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from planlens.episodes.account import SYSTEM_PROMPT, TOOLS, leave_out
 from planlens.episodes.calls import Call, plan_kind, tool_call
 from planlens.episodes.episode import Episode, Message, Span
 from planlens.episodes.readers import chat
-from planlens.episodes.readers.blocks import Transcript
 from planlens.episodes.readers.hermes import is_ours
 from planlens.episodes.readers.windows import as_setup, numbered
 
@@ -62,11 +62,11 @@ def _windows(episode: Episode) -> list[Episode]:
             windows.append([*opening, Message("user", message.content)])
         else:
             windows[-1].append(message)
-    notes = Transcript()
-    if not any(message.role == "system" for message in messages):
-        notes.lacks("system prompt", *([] if episode.tools else ["tool definitions"]))
-    omitted = episode.omitted | notes.omitted
-    episode = replace(episode, format="cline", meta={**episode.meta, **({"omitted": omitted} if omitted else {})})
+    if has_plan:
+        leave_out([message.content for message in episode.messages], "the tags around calls")
+    has_system = any(message.role == "system" for message in messages)
+    lacks = () if has_system else (SYSTEM_PROMPT,) if episode.tools else (SYSTEM_PROMPT, TOOLS)
+    episode = replace(episode, format="cline", _account=replace(episode._account, lacks=lacks))
     return numbered([episode.with_messages(window) for window in windows])
 
 

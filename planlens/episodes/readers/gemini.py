@@ -39,7 +39,8 @@ def read(record: Any, default_id: str) -> list[Episode]:
     for role, parts in _turns([*contents, *_reply(request, contents)]):
         add_content(transcript, role, parts)
     tools = _tools(settings.get("tools") or [], transcript)
-    note_gaps(transcript, tools)
+    if "contents" not in request:  # a request holds all that the model was given
+        note_gaps(transcript, tools)
     if "client_history" in request:
         leave_out([request.get("history"), request.get("tool_call")], "what the terminal showed")
     name = next((request[key] for key in ("id", "key") if request.get(key) not in (None, "")), default_id)

@@ -69,6 +69,7 @@ def _untagged(episode: Episode) -> Episode:
                 messages.append(result)
         else:
             messages.append(message)
+    leave_out([message.content for message in episode.messages], "the tags around calls and results")
     tools = episode.tools
     if any(message.role == "system" and "<tools>" in message.content for message in messages):
         leave_out(list(tools), "tools that the system prompt lists too")

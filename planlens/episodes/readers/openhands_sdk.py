@@ -163,7 +163,7 @@ class _Writer:
         from_class = re.sub(r"(?<!^)(?=[A-Z])", "_", tool.get("kind") or "").lower().removesuffix("_tool")
         name = tool.get("name") or mcp.get("name") or from_class or tool.get("title")
         parameters = tool.get("parameters") or mcp.get("inputSchema")
-        if not parameters and "parameters of the tools (not in the log)" not in self.transcript.omitted:
+        if not parameters:
             self.transcript.lacks("parameters of the tools")
         return {"name": name, "description": tool.get("description"), "parameters": parameters}
 
