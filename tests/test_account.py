@@ -208,6 +208,11 @@ def test_episodes_after_a_header_or_among_crashes_are_still_read(tmp_path):
     assert "most records of its file" in episode._account.notes[0]
 
 
+def test_a_turn_that_only_plans_may_stand_before_the_first_step():
+    (episode,) = quietly_read([CHAT[0], turn("assistant", f"Plan: {THOUGHT}"), CHAT[1]])
+    assert len(episode.steps) == 1
+
+
 def test_a_small_find_in_a_large_record_is_refused_unless_the_format_is_named():
     record = {"steps": [f"step {number} of the real run" for number in range(20)], "example": {"messages": CHAT}}
     with pytest.raises(pl.PlanlensError, match="most of its text is under steps"):
@@ -241,7 +246,7 @@ def test_notes_reach_the_analyses_and_survive_saving_but_change_no_identity(mode
     for source in (episode, tmp_path / "ours.jsonl"):
         for notes in (pl.step_prompts(model, source).notes, pl.scan(pl.RepetitionMonitor(), source).notes):
             assert any("not read, under messages.musing" in note for note in notes)
-            assert any("holds no system prompt and no tool definitions" in note for note in notes)
+            assert any("not hold the system prompt or the tool definitions" in note for note in notes)
 
 
 def test_inspect_shows_the_account(tmp_path, capsys):

@@ -44,11 +44,13 @@ class Account:
     @property
     def notes(self) -> list[str]:
         """What a reader of any number from this episode should know."""
-        return [*self.doubts, *([lack_note(self.lacks)] if self.lacks else [])]
+        return [*self.doubts, *([_lack_note(self.lacks)] if self.lacks else [])]
 
 
-def lack_note(parts: tuple[str, ...]) -> str:
-    return f"the log holds no {' and no '.join(parts)}, so the prompts lack whatever the agent was told there"
+def _lack_note(parts: tuple[str, ...]) -> str:
+    *first, last = (f"the {part}" for part in parts)
+    listed = f"{', '.join(first)} or {last}" if first else last
+    return f"the log does not hold {listed}, so the prompts lack whatever the agent was told there"
 
 
 def leave_out(value: Any, reason: str) -> None:

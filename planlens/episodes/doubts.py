@@ -1,5 +1,6 @@
 """Checking a record's episodes against the record, so that a misread log is refused or carries a note."""
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from planlens.episodes.account import SYSTEM_PROMPT, TOOLS, LeftOut, Tally
 from planlens.episodes.episode import Episode, Message
+from planlens.episodes.plans import mark_plan
 from planlens.episodes.readers import OWN_READER, UnknownFormat, is_plain
 from planlens.episodes.readers.blocks import is_message
 from planlens.episodes.tally import FIELDS, tally_of
@@ -80,8 +82,8 @@ def _fields(episodes: Sequence[Episode]) -> list[Any]:
 def _holds_a_turn(value: Any, depth: int = 0) -> bool:
     if not isinstance(value, Mapping | list) or depth > 4:
         return False
-    if is_message(value) and str(value.get("role", "assistant")).lower() in ("assistant", "model", "ai"):  # type: ignore[union-attr]
-        return True
+    if isinstance(value, Mapping) and is_message(value):
+        return str(value.get("role", "assistant")).lower() in ("assistant", "model", "ai")
     return any(_holds_a_turn(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value))
 
 
@@ -117,7 +119,16 @@ def _mostly_empty(episode: Episode) -> list[str]:
 
 
 def _has_split_responses(episode: Episode) -> bool:
-    return any(later == earlier + 1 for earlier, later in pairwise(episode.steps))
+    """A turn that only writes the plan is no step, and may well be followed by one."""
+    if not _are_adjacent(episode.steps):
+        return False
+    with contextlib.suppress(PlanlensError):
+        episode = mark_plan(episode)
+    return _are_adjacent(episode.steps)
+
+
+def _are_adjacent(steps: list[int]) -> bool:
+    return any(later == earlier + 1 for earlier, later in pairwise(steps))
 
 
 def _evidently_lacks(episode: Episode) -> tuple[str, ...]:
