@@ -56,8 +56,8 @@ def split(record: Any) -> tuple[dict[str, Any], list[Any] | None]:
         if isinstance(record.get(outer), Mapping) and {"messages", "input"} & record[outer].keys():
             record = {**{name: value for name, value in record.items() if name != outer}, **record[outer]}
     lists = {key: found for key, value in record.items() if is_conversation(found := _decoded(value))}
-    for key in quoted_keys(record) if lists else ():
-        lists.pop(key, None)
+    for quoted in quoted_keys(record) if lists else ():
+        lists.pop(quoted, None)
     for pair in [("prompt", "completion"), ("input", "output")]:
         if lists and {*lists} <= {*pair} and all(key in lists or isinstance(record.get(key), str) for key in pair):
             halves = [
