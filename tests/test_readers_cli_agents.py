@@ -185,6 +185,15 @@ def test_attachments_give_the_system_prompt_and_what_the_model_read(read):
     assert episode.omitted == {"attachment": 1}
 
 
+def test_reminders_stand_where_claude_code_sends_them(read):
+    def reminder(uuid, parent):
+        return line(uuid, parent, "attachment", attachment={}, rendered=[{"content": f"<system-reminder>{uuid}"}])
+
+    lines = [OPENING[0], reminder("1", "u"), reply("a", "1", use("c")), OPENING[2], reminder("2", "r")]
+    expected = ["<system-reminder>1", "task", "*c", "seen\n\n<system-reminder>2", "*done"]
+    assert outlines(read([*lines, reply("b", "2", "done")])) == [expected]
+
+
 def test_thinking_is_kept_and_what_cannot_be_replayed_is_counted(read):
     image = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
     lines = [

@@ -18,6 +18,7 @@ _NOTE = re.compile(r"summary|system|attachment|progress|mode|tag|[a-z]+(-[a-z]+)
 _STREAM_NOTES = ("system", "result", "stream_event", "rate_limit_event", "tool_progress", "tool_use_summary")
 _NOT_TYPED = re.compile(r"\s*(<(local-command-|bash-|system-reminder|command-name>)|\[Request inter)")
 _NEVER_SHOWN = re.compile(r"hook_(success|non_blocking_error|cancelled|system_message)|command_permissions")
+_CACHE_MARK = "__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__"  # which is not sent
 _CLEARED = "[Old tool result content cleared]"
 
 
@@ -231,7 +232,8 @@ def _attach(line: Json, parent: Node) -> Node:
     leave_out(line, BOOKKEEPING)
     kind = attachment.get("type")
     if kind == "prompt_snapshot":
-        context.system = context.system or attachment.get("systemPrompt")
+        sections = (block["text"] for block in blocks_of(attachment.get("systemPrompt")))
+        context.system = context.system or "\n\n".join(section for section in sections if section != _CACHE_MARK)
         context.tools = context.tools or [{**tool, **tool.get("schema", {})} for tool in attachment.get("tools") or ()]
         return parent
     if "rendered" in line:
@@ -240,8 +242,10 @@ def _attach(line: Json, parent: Node) -> Node:
         blocks = blocks_of(attachment.get("prompt") or attachment.get("content"))
     else:
         blocks = []
-        context.omitted += [] if _NEVER_SHOWN.fullmatch(str(kind)) else ["attachment"]
-    return _add_beside(parent, Entry("user", blocks, sources=[line])) if blocks else parent
+        is_shown = not _NEVER_SHOWN.fullmatch(str(kind)) and attachment.get("context") != {}
+        context.omitted += ["attachment"] * is_shown
+    entry = Entry("user", blocks, is_reminder=kind != "queued_command", sources=[line])
+    return _add_beside(parent, entry) if blocks else parent
 
 
 def _add_beside(parent: Node, entry: Entry) -> Node:

@@ -2,10 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from planlens.episodes.readers.history import Context, Entry, Json, abandon
+from planlens.episodes.readers.history import Context, Entry, Json, abandon, blocks_of
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Tree:
         branch = self.leaf.path()
         live = set(branch)
         abandon(entry for node in self.nodes if node not in live for entry in node.entries)
-        self.context.entries = [entry for node in branch for entry in node.entries]
+        self.context.entries = _as_sent(entry for node in branch for entry in node.entries)
         return self.context
 
 
@@ -64,6 +64,24 @@ class Node:
             nodes.append(node)
             node = node.parent
         return nodes[::-1]
+
+
+def _as_sent(entries: Iterable[Entry]) -> list[Entry]:
+    """Claude Code sends a reminder ahead of the user's turns, or at the end of the result that it follows."""
+    sent: list[Entry] = []
+    place = 0  # of the next reminder
+    for entry in entries:
+        before = sent[place - 1] if place else None
+        if not entry.is_reminder:
+            sent.append(entry)
+            place = place if entry.role == "user" else len(sent)
+        elif before and before.results and entry.text.startswith("<system-reminder>"):
+            last = [call for call in before.calls | before.results if call in before.results][-1]
+            before.results[last] = [*blocks_of(before.results[last]), *blocks_of("\n\n"), *entry.blocks]
+        else:
+            sent.insert(place, entry)
+            place += 1
+    return sent
 
 
 def parents_first(lines: Sequence[Json]) -> Iterator[int]:

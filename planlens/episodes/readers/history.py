@@ -24,6 +24,7 @@ class Entry:
     blocks: list[Json]  # in Anthropic's form
     results: dict[str, Any] = field(default_factory=dict)  # by the id of the call
     is_prompt: bool = False  # typed by the user, and not added by the client
+    is_reminder: bool = False  # added by the client, which chooses its place
     is_copy: bool = False  # carried over from an earlier context, and so no step of this one
     sources: list[Any] = field(default_factory=list)  # the parts of the log that it was made from
 
