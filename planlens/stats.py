@@ -73,7 +73,7 @@ def ratio_of_sums(top: np.ndarray, bottom: np.ndarray, groups: np.ndarray, seed:
         value = tops.sum() / bottoms.sum()
         jackknife = (tops.sum() - tops) / (bottoms.sum() - bottoms)
     if not np.isfinite(value):
-        return Estimate(np.nan)
+        return Estimate(np.nan, withheld="the ratio's denominator is zero" if len(tops) and not bottoms.sum() else "")
     if len(tops) < 2:
         return Estimate(value, withheld=_ONE_TASK)
     if not _is_away_from_zero(bottoms):

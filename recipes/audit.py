@@ -45,7 +45,7 @@ def main(args: argparse.Namespace) -> None:
     lines = [
         {"against": name, "its_tokens": tokens[name], "its_outcome": arms[tested.value][name]}
         | {"tokens": tokens[ours], "outcome": arms[tested.value][ours]}
-        | {key: value for key, value in tested.paired(ours, name).items() if key in ("difference", "low", "high", "p")}
+        | {key: value for key, value in tested.paired(ours, name).items() if key not in ("tasks", "p_mcnemar")}
         for name, ours in zip(BASELINES, derived, strict=True)
     ]
     print(pd.DataFrame(lines).to_string(index=False))

@@ -34,7 +34,7 @@ def main(args: argparse.Namespace) -> None:
             "top3_share": result.top_share(3),
             "top3_share_in_layer": result.top_share(3, layer),
             "reconstruction_error": result.reconstruction_error,
-            "patching": top[["recovered", "low", "high", "p"]].to_dict() | {"random": random.mean()},
+            "patching": top[["recovered", "low", "high", "withheld", "p"]].to_dict() | {"random": random.mean()},
             "parts": result.writes.groupby("part")["write"].sum().div(result.steps["total"].sum()).to_dict(),
         }
         report.heading(

@@ -27,6 +27,13 @@ def wrap_thoughts(episode: pl.Episode) -> pl.Episode:
     return replace(episode, messages=tuple(messages), meta={**episode.meta, "source": source})
 
 
+def verdict(change: pd.Series) -> str:
+    if change["withheld"]:
+        return f"the change has no interval, because {change['withheld']}"
+    trend = "rises" if change["low"] > 0 else "falls" if change["high"] < 0 else "does not clearly change"
+    return f"the plan's own effect {trend}"
+
+
 def main(args: argparse.Namespace) -> None:
     run = common.saved(args, args.files)
     if run is None:
@@ -53,6 +60,7 @@ def main(args: argparse.Namespace) -> None:
     gain = summarise(wide.sub(wide["strip"], axis=0)).rename(columns={"mean": "change"})
     table = curve[["condition", "offset", "episodes", "mean"]].join(gain[["change", "low", "high"]])
     table["percent"] = 100 * table["change"] / (table["mean"] - table["change"])
+    table["withheld"] = gain["withheld"]
 
     report = pl.Report("Strict stripping")
     common.describe(report, run)
@@ -61,11 +69,10 @@ def main(args: argparse.Namespace) -> None:
     at_one = table[table["offset"] == table["offset"].min()].set_index("condition")
     for name, control in CONTROLS.items():
         bare, controlled = at_one.loc[name], at_one.loc[f"{control} vs {name}"]
-        verdict = "rises" if controlled["low"] > 0 else "falls" if controlled["high"] < 0 else "does not clearly change"
         report.text(
             f"At +{bare['offset']:.0f}, {name} takes the distance from {at_one['mean']['strip']:.3g} to "
             f"{bare['mean']:.3g} ({bare['percent']:+.0f}%). With the same text gone from both runs it is "
-            f"{controlled['mean']:.3g} ({controlled['percent']:+.0f}%): the plan's own effect {verdict}."
+            f"{controlled['mean']:.3g} ({controlled['percent']:+.0f}%): {verdict(controlled)}."
         )
     report.text("The paper: R1-Distill-Llama-70B at +1 goes from 0.022 to 0.058 (+163%), and Llama by +4.8%.")
     report.figure("strict", pl.plot_decay(curve.query("offset <= 8")), "Mean over layers, with 95% intervals.")

@@ -49,6 +49,16 @@ def training(model):
     return pl.train_companion(model, looping_episodes(), layers=[0, 2], window=3, false_alarm_rate=0.1)
 
 
+def test_the_order_of_the_episodes_changes_no_fold_or_score(model, training):
+    backwards = pl.train_companion(model, looping_episodes()[::-1], layers=[0, 2], window=3, false_alarm_rate=0.1)
+    ours, theirs = (
+        result.predictions.set_index(["episode", "step"])["fold"].sort_index() for result in (training, backwards)
+    )
+    assert theirs.equals(ours)
+    columns = ["value", "low", "high"]
+    np.testing.assert_allclose(backwards.scores[columns], training.scores[columns], atol=1e-3)
+
+
 def test_the_scores_agree_with_scikit_learn(training):
     rows = training.predictions
     assert (rows.groupby("episode")["fold"].nunique() == 1).all() and training.score("auroc", "repeated action") == 1

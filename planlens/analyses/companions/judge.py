@@ -14,6 +14,7 @@ from planlens.companion.llm import as_lines
 from planlens.environments.base import Environment, Observation
 from planlens.episodes.episode import Episode, Message
 from planlens.episodes.turns import turns_of
+from planlens.hashing import digest
 from planlens.models.engine.decoding import Decoding
 from planlens.probes import scores
 from planlens.prompts.template import Chat
@@ -57,7 +58,8 @@ def ratings(server: Server, episodes: Sequence[Episode], batch_size: int) -> np.
 
 def validate(server: Server, tasks: Sequence[Environment], steps: int, batch_size: int, seed: int) -> dict[str, Any]:
     """The judge's AUROC between each task's solution and a run of the same length that repeats its first action."""
-    solvable = [task for task in tasks if type(task).solution is not Environment.solution][:_KNOWN_TASKS]
+    solvable = [task for task in tasks if type(task).solution is not Environment.solution]
+    solvable = sorted(solvable, key=lambda task: digest(task.id))[:_KNOWN_TASKS]  # the same tasks in any order
     if not solvable:
         return stats.Estimate(np.nan).columns("auroc") | {"p": np.nan, "passed": False}
     expert = Agent(mode="expert", guard_after=None, max_steps=steps)

@@ -67,7 +67,8 @@ class CompanionTraining(Result):
     )
 
     def __repr__(self) -> str:
-        return f"{self.description}\n{self.table().to_string(index=False)}"
+        table = self.table().to_string(index=False)
+        return "\n".join([self.description, table, *withheld_notes(self.scores["withheld"])])
 
     @property
     def description(self) -> str:

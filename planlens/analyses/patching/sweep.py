@@ -46,8 +46,10 @@ class PatchSweep(Result):
     _kind = Kind("sweep", "Patching sweep", ("cells.csv", *figures("sweep")))
 
     def __repr__(self) -> str:
-        top = self.top().drop(columns="withheld").to_string(index=False, float_format="{:.3g}".format)
-        return f"PatchSweep(clean {self.clean:.3g}, corrupt {self.corrupt:.3g})\n{top}"
+        top = self.top()
+        table = top.drop(columns="withheld").to_string(index=False, float_format="{:.3g}".format)
+        heading = f"PatchSweep(clean {self.clean:.3g}, corrupt {self.corrupt:.3g})"
+        return "\n".join([heading, table, *withheld_notes(top["withheld"])])
 
     def top(self, k: int = 8) -> pd.DataFrame:
         """The cells with the largest exact effect, of either sign, in each direction."""

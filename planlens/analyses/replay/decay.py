@@ -17,8 +17,8 @@ def decay(signal: Any, *, layers: Layers = None, by: By = None, value: str = "di
     """The mean signal at each offset, with a 95% interval and the number of episodes.
 
     `signal` is a run or a table like `run.signal`. Each episode's value is its mean over `layers`, by
-    default all that were read. `by` names columns or episode fields to split on. The interval resamples
-    whole episodes, those of one task together. Where there is no interval, `withheld` says why.
+    default all that were read. `by` names columns or episode fields to split on. The interval is over
+    tasks: the episodes of one task count together. Where there is no interval, `withheld` says why.
     """
     return _means(_table(signal, by, layers, value), [*column_names(by), "condition", "offset"], value, seed)
 

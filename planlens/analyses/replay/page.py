@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from planlens.analyses.replay.run import Run
 
 _EMPTY_EXCHANGE = "filler vs strip"
-_INTERVALS = "95% intervals resample whole episodes, those of one task together."
+_INTERVALS = "95% intervals are over tasks: the episodes of one task count together."
 _MOST_OFFSETS = 12
 
 

@@ -49,7 +49,10 @@ class Stress(Result):
 
     def __repr__(self) -> str:
         shown = self.summary[[*ARM, "tasks", self.value, "low", "high", "tokens"]]
-        return f"Stress({self.provenance['model']})\n{shown.to_string(index=False, float_format='{:.3g}'.format)}"
+        table = shown.to_string(index=False, float_format="{:.3g}".format)
+        return "\n".join(
+            [f"Stress({self.provenance['model']})", table, *stats.withheld_notes(self.summary["withheld"])]
+        )
 
     @functools.cached_property
     def episodes(self) -> list[Episode]:

@@ -1,0 +1,89 @@
+"""Intervals hold the truth in at least 90% of seeded simulations, or are withheld with a reason."""
+
+import runpy
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import binom, binomtest, ttest_1samp
+
+import planlens as pl
+from planlens import stats
+
+SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "interval_coverage.py"))
+
+
+def is_too_low(covered, trials):
+    """Whether a coverage of 90% would give so few less than once in a thousand runs."""
+    return binom.cdf(np.round(covered * trials), trials, 0.9) < 0.001
+
+
+def signal(distances):
+    """From distances as [offset, task]."""
+    offsets, tasks = np.indices(distances.shape)
+    return pd.DataFrame({"episode": tasks.ravel(), "offset": offsets.ravel() + 1, "distance": distances.ravel()})
+
+
+@pytest.mark.parametrize("tasks", [2, 3, 4])
+def test_decay_covers_a_skewed_mean_with_few_tasks(tasks):
+    """Each offset is one trial."""
+    distances = 0.01 * np.random.default_rng(tasks).lognormal(0, 0.5, (400, tasks))
+    truth = 0.01 * np.exp(0.5**2 / 2)
+    curve = pl.decay(signal(distances))
+    assert curve["withheld"].eq("").all()
+    assert ((curve["low"] <= truth) & (truth <= curve["high"])).mean() >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("trial", "tasks", "trials"),
+    [
+        *[(partial(SIMULATION["means"], unequal=True), tasks, 200) for tasks in (2, 4, 10)],
+        *[(SIMULATION["outcomes"], tasks, 200) for tasks in (2, 5, 30)],
+        (SIMULATION["effects"], 15, 100),
+        (SIMULATION["probe_scores"], 15, 60),
+    ],
+)
+def test_every_kind_of_interval_covers(trial, tasks, trials):
+    found = SIMULATION["coverage"](trial, tasks, trials)
+    assert found["given"].max() == 1
+    given = found[found["given"] > 0]
+    too_low = is_too_low(given["covered"], np.round(given["given"] * trials))
+    assert list(given.index[too_low]) == []
+
+
+def test_a_mean_of_few_tasks_has_students_99_percent_interval():
+    means = np.array([0.3, 1.1, 0.4, 2.0])
+    assert stats.mean_of_tasks(means, 0)[1:] == pytest.approx(ttest_1samp(means, 0).confidence_interval(0.99))
+
+
+@pytest.mark.parametrize("solved", [0, 3, 8])
+def test_a_success_rate_has_the_exact_binomial_interval(solved):
+    outcomes = (np.arange(8) < solved).astype(float)
+    assert stats.rate_of_tasks(outcomes)[1:] == pytest.approx(binomtest(solved, 8).proportion_ci())
+
+
+@pytest.mark.parametrize(("distances", "reason"), [([0.2], "only one task"), ([0.2, 0.2, 0.2], "the same value")])
+def test_a_withheld_interval_gives_its_reason_wherever_the_table_goes(distances, reason, tmp_path):
+    curve = pl.decay(signal(np.array([distances, distances])))
+    assert curve[["low", "high"]].isna().all(axis=None)
+    assert curve["withheld"].str.contains(reason).all()
+    assert reason in pl.to_latex(curve)
+    report = pl.Report("Withheld")
+    report.table(curve)
+    report.figure("decay", pl.plot_decay(curve, log=True))
+    report.save(tmp_path)
+    assert reason in (tmp_path / "report.html").read_text()
+
+
+def test_a_decay_factor_over_a_zero_says_why_there_is_none():
+    factor = pl.decay_factor(signal(np.array([[0.1, 0.2, 0.3], [0, 0, 0]])))
+    assert factor["withheld"].item() == "the ratio's denominator is zero"
+
+
+def test_the_order_of_the_rows_changes_no_interval():
+    table = signal(np.random.default_rng(0).lognormal(size=(2, 12)))
+    shuffled = table.sample(frac=1, random_state=0)
+    pd.testing.assert_frame_equal(pl.decay(shuffled), pl.decay(table))
+    pd.testing.assert_frame_equal(pl.decay_factor(shuffled), pl.decay_factor(table))
