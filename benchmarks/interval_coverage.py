@@ -133,6 +133,19 @@ def whole_probes(rng: Rng, tasks: int) -> dict[str, tuple[stats.Estimate, float]
     return {f"evaluate_probe, {name}": (stats.Estimate(*result._line(name)), truths[name]) for name in truths}
 
 
+def blind_probes(rng: Rng, tasks: int) -> dict[str, tuple[stats.Estimate, float]]:
+    """Neither the states nor the step say anything of the labels, which are alike within a task."""
+    groups = np.repeat(np.arange(tasks), 8)
+    labels = np.sqrt(0.5) * (rng.normal(size=tasks)[groups] + rng.normal(size=len(groups)))
+    rows = {"episode": groups, "step": np.tile(np.arange(8), tasks)}
+    result = pl.evaluate_probe(pl.Activations(rng.normal(size=(len(groups), 1, 4)), rows), labels, shuffles=0)
+    truths = {("auroc", "probe"): 0.5, ("auroc", "step_only"): 0.5, ("auroc_gain", "step_only"): 0}
+    return {
+        f"evaluate_probe with no signal, {metric} of {name}": (stats.Estimate(*result._line(metric, name)), truth)
+        for (metric, name), truth in truths.items()
+    }
+
+
 def _world(seed: int, episodes: int) -> tuple[pl.Activations, np.ndarray]:
     from synthetic import world
 
@@ -163,7 +176,7 @@ def cell(line: pd.Series) -> str:
 STUDIES: dict[str, tuple[list[Trial], list[int]]] = {
     "means": ([partial(means, unequal=False), partial(means, unequal=True), outcomes], [2, 3, 4, 5, 7, 10, 15, 30]),
     "scores": ([effects, probe_scores], [10, 15, 30]),
-    "probes": ([whole_probes], [10, 15, 30]),
+    "probes": ([whole_probes, blind_probes], [10, 15, 30]),
 }
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class PairedDiff:
 
 
 def paired_diff(a: Activations, b: Activations, on: By = None) -> PairedDiff:
-    """Distances (1 − cosine, Euclidean, relative to `a`) and difference vectors between the matching rows of `a` and `b`.
+    """Distances (1 − cosine, Euclidean, relative to `a`) and difference vectors between matching rows of `a` and `b`.
 
     Rows match on the columns `on`: by default `episode` and `step`, or else `row`.
     """

@@ -113,7 +113,7 @@ def evaluate(data: Dataset, method: Method, shuffles: int, seed: int) -> Evaluat
         if name in frames:
             metrics[name, "auroc_gain"] = scores.difference(metrics["probe", "auroc"], metrics[name, "auroc"])
     metrics |= _answers(data, questions, by_layer)
-    bootstrap = scores.Bootstrap(data.groups, seed)
+    bootstrap = scores.Bootstrap(data.groups, seed, folds=data.folds)
     table = bootstrap.table(metrics)
 
     def shuffled_at_the_chosen_layer(fold: int, train: np.ndarray, test: np.ndarray) -> np.ndarray:

@@ -75,7 +75,7 @@ def evaluate_classes(data: Dataset, method: Method, shuffles: int, seed: int) ->
     for name in [name for name in baselines.NEEDS if name in predicted]:
         metrics[name, "auroc_gain"] = scores.difference(metrics["probe", "auroc"], metrics[name, "auroc"])
     metrics |= {("probe", name): metric for name, metric in answers(data.layers).items()}
-    bootstrap = scores.Bootstrap(data.groups, seed)
+    bootstrap = scores.Bootstrap(data.groups, seed, folds=data.folds)
     table = bootstrap.table({key: metrics[key] for name in predicted for key in metrics if key[0] == name})
     null = _null(data, method, chosen, data.shuffles(shuffles, seed)) if shuffles else {}
     observed = metrics["probe", "auroc"](np.ones((1, len(truth))))[0]

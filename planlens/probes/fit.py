@@ -40,8 +40,13 @@ class Method:
             return cls(kind, penalties(kind, alpha), scale, None)
         method = cls(kind, penalties(kind, alpha), scale, resolve_tau(tau, data.labels, kind))
         if method.tau != BEST_F1:  # fail now, and not after the sweep
-            for train, _ in data.splits():
-                fit_tau(method.tau, data.labels[train])
+            try:
+                for train, _ in data.splits():
+                    fit_tau(method.tau, data.labels[train])
+            except PlanlensError as error:
+                if not data.may_be_classes:
+                    raise
+                raise PlanlensError(f"{error}. If the labels are classes, give pd.Categorical(labels)") from None
         return method
 
     def learner(self, data: Dataset, layer: Layer) -> Learner:

@@ -21,10 +21,15 @@ _BOUNDS = {
 
 
 class Bootstrap:
-    """The same resamples of whole groups for every score, so that differences are paired."""
+    """The same resamples of whole groups for every score, so that differences are paired.
 
-    def __init__(self, groups: np.ndarray, seed: int, resamples: int = 1000) -> None:
-        self._groups, self._resamples = groups, Resamples(int(groups.max()) + 1, seed, resamples)
+    Give each row's fold in `folds` where the predictions are out of fold.
+    """
+
+    def __init__(self, groups: np.ndarray, seed: int, resamples: int = 1000, folds: np.ndarray | None = None) -> None:
+        self._groups = groups
+        self._resamples = Resamples(int(groups.max()) + 1, seed, resamples)
+        self._folds = folds
 
     def __call__(self, metric: Metric, name: str = "") -> Estimate:
         """`name` says which score it is, and so what its bounds are."""
@@ -36,13 +41,32 @@ class Bootstrap:
             blocks = np.array_split(counts, len(counts) * len(self._groups) // 2_000_000 + 1)
             return np.concatenate([metric(block[:, self._groups]) for block in blocks])
 
-        return self._resamples.estimate(by_rows, _BOUNDS.get(name, UNBOUNDED))
+        bounds = _BOUNDS.get(name, UNBOUNDED)
+        estimate = self._resamples.estimate(by_rows, bounds)
+        if self._folds is None or not name.startswith("auroc"):
+            return estimate
+        return _reaching_within_folds(estimate, metric, self._folds).within(bounds)
 
     def table(self, metrics: dict[tuple[str, str], Metric]) -> pd.DataFrame:
         return pd.DataFrame(
             {"predictor": predictor, "metric": name} | self(metric, name).columns("value")
             for (predictor, name), metric in metrics.items()
         )
+
+
+def _reaching_within_folds(pooled: Estimate, metric: Metric, folds: np.ndarray) -> Estimate:
+    """The interval, stretched by the gap between the pooled AUROC and the mean of each fold's own.
+
+    A fold with high labels is predicted by a fit to low ones. So over pooled folds, a predictor that knows nothing
+    scores under 0.5, and resampling its predictions cannot show that. Inside one fold there is no such bias.
+    """
+    with np.errstate(divide="ignore", invalid="ignore"):
+        each = metric((folds == np.unique(folds)[:, None]).astype(float))
+    if not np.isfinite(each).any():
+        return pooled
+    value, low, high = pooled
+    gap = each[np.isfinite(each)].mean() - value
+    return Estimate(value, low + min(gap, 0), high + max(gap, 0), pooled.withheld)
 
 
 def r2(labels: np.ndarray, values: np.ndarray) -> Metric:

@@ -44,7 +44,7 @@ def fit_tau(tau: Tau, labels: np.ndarray, values: np.ndarray | None = None) -> f
     if active.all() or not active.any():
         raise PlanlensError(
             f"τ = {found:.3g} leaves one class only in a training set, whose labels run from {labels.min():.3g} to "
-            f"{labels.max():.3g}. Its scale depends on the model: try tau='quantile:0.8', or add episodes"
+            f"{labels.max():.3g}. Its scale depends on the model: try tau='quantile:0.8' or 'median', or add episodes"
         )
     return float(found)
 

@@ -137,6 +137,8 @@ def _cell(cell: Any, digits: int) -> str:
         return f"${_fraction(float(cell), digits)}$"
     if isinstance(cell, Integral) and not isinstance(cell, bool):
         return f"${cell}$"
+    if isinstance(cell, str) and re.fullmatch(r"\S+\n\(\S+ to \S+\)", cell):  # as in a probe's `table()`
+        return _text(cell.replace("\n", " "))
     return _text(cell)
 
 

@@ -279,4 +279,4 @@ def _scores(
             (name, "lead_time"): scores.mean_of(lead, opens & caught),
             (name, "false_alarms_per_episode"): scores.mean_of(by_episode(alarm & ~active, "sum"), opens),
         }
-    return scores.Bootstrap(groups, seed).table(metrics)
+    return scores.Bootstrap(groups, seed, folds=rows["fold"].to_numpy()).table(metrics)
