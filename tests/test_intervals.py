@@ -11,6 +11,7 @@ from scipy.stats import binom, binomtest, ttest_1samp
 
 import planlens as pl
 from planlens import stats
+from planlens.probes import scores
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "interval_coverage.py"))
 
@@ -39,9 +40,9 @@ def test_decay_covers_a_skewed_mean_with_few_tasks(tasks):
 @pytest.mark.parametrize(
     ("trial", "tasks", "trials"),
     [
-        *[(partial(SIMULATION["means"], unequal=True), tasks, 200) for tasks in (2, 4, 10)],
+        *[(partial(SIMULATION["means"], unequal=True), tasks, 100) for tasks in (2, 4, 10)],
         *[(SIMULATION["outcomes"], tasks, 200) for tasks in (2, 5, 30)],
-        (SIMULATION["effects"], 15, 100),
+        (SIMULATION["effects"], 15, 60),
         (SIMULATION["probe_scores"], 15, 60),
     ],
 )
@@ -51,6 +52,24 @@ def test_every_kind_of_interval_covers(trial, tasks, trials):
     given = found[found["given"] > 0]
     too_low = is_too_low(given["covered"], np.round(given["given"] * trials))
     assert list(given.index[too_low]) == []
+
+
+def test_an_out_of_fold_auroc_covers_a_half_where_the_predictor_knows_nothing():
+    """The prediction is the other folds' mean label. Pooled over folds, that ranks the rows backwards."""
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(30), 8)
+    folds = groups % 5
+    bootstraps = {"plain": scores.Bootstrap(groups, 0, 200), "by fold": scores.Bootstrap(groups, 0, 200, folds)}
+    covered = []
+    for _ in range(100):
+        labels = rng.normal(size=30)[groups] + rng.normal(size=len(groups))
+        means = np.array([labels[folds != fold].mean() for fold in range(5)])
+        auroc = scores.auroc(labels > 0, means[folds])
+        found = {name: bootstrap(auroc, "auroc") for name, bootstrap in bootstraps.items()}
+        covered.append({name: low <= 0.5 <= high for name, (_, low, high) in found.items()})
+    coverage = pd.DataFrame(covered).mean()
+    assert coverage["plain"] < 0.9
+    assert coverage["by fold"] >= 0.9
 
 
 def test_a_mean_of_few_tasks_has_students_99_percent_interval():

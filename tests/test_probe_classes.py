@@ -159,3 +159,17 @@ def test_a_probe_of_classes_saves_in_format_2_and_format_1_stays(planted, tmp_pa
     assert released.classes == []
     released.save(path)
     assert read_arrays(path, "probe")[1]["format_version"] == 1
+
+
+def test_numbered_classes_that_leave_no_threshold_get_the_cure():
+    states = pl.Activations(np.random.default_rng(0).normal(size=(60, 1, 4)))
+    with pytest.raises(pl.PlanlensError, match=r"give pd\.Categorical"):
+        pl.evaluate_probe(states, np.arange(60) % 3)
+
+
+def test_too_few_shuffles_give_no_verdict_and_the_table_reads_in_latex():
+    labels = np.arange(60) % 2
+    states = pl.Activations(np.random.default_rng(0).normal(size=(60, 1, 4)) + labels[:, None, None])
+    result = pl.evaluate_probe(states, labels, shuffles=3)
+    assert "needs more shuffles to be told from shuffled labels (p = 0.25)" in str(result)
+    assert "textbackslash" not in pl.to_latex(result.table())
