@@ -65,8 +65,14 @@ def test_noise_scores_at_chance_even_at_the_best_of_many_layers():
 def test_only_the_papers_folds_are_fooled_by_states_that_name_the_task():
     states, labels, _ = world("fingerprint", width=64)
     grouped, paper = (pl.evaluate_probe(states, labels, protocol=protocol) for protocol in ("grouped", "paper"))
-    assert paper.score("r2") > 0.9 and grouped.score("r2") < 0.1 and grouped.p_value > 0.05
+    assert paper.score("r2") > 0.9 and grouped.score("r2") < 0.1
     assert lines(grouped).assign(task=states.rows["task_id"]).groupby("task")["fold"].nunique().max() == 1
+
+
+def test_states_that_name_the_task_rarely_beat_shuffled_labels():
+    worlds = [world("fingerprint", seed, episodes=16, width=64, layers=2) for seed in range(6)]
+    results = [pl.evaluate_probe(states, labels, layers=[1], shuffles=19) for states, labels, _ in worlds]
+    assert sum(result.p_value <= 0.05 for result in results) <= 2
 
 
 def test_rows_before_the_plan_count_only_under_the_papers_protocol():
@@ -209,7 +215,7 @@ def test_permutation_p_values_are_honest_when_episodes_are_alike_within():
         labels, values = rng.normal(size=(2, 30))[:, groups] + 0.3 * rng.normal(size=(2, len(groups)))
         data = Dataset.of(pl.Activations(values[:, None], {"episode": groups}), labels, None, 5, "grouped", seed)
         sources = np.c_[np.arange(len(groups)), data.shuffles(39, seed)]
-        found = scores.each_column(scores.auroc, labels[sources] > 0, np.tile(values[:, None], 40))
+        found = scores.each_column(scores.auroc, data.labels[sources] > 0, np.tile(values[data.kept, None], 40))
         small.append(scores.p_value(found[0], found[1:]) <= 0.05)
     assert 0.01 <= np.mean(small) <= 0.1
 

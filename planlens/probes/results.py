@@ -162,10 +162,10 @@ class Evaluation(Scored):
     def verdict(self) -> list[str]:
         said = [self._classes(), f"Out of fold, the probe's AUROC is {self._text('auroc')}."]
         if np.isfinite(self.p_value):
-            is_above = self.score("auroc") > self._line("auroc", "shuffled")[2]
-            chance = "beats" if is_above and self.p_value < 0.05 else "is no better than"
-            if is_above and self.p_value >= 0.05:
-                chance = "needs more shuffles to be told from"
+            if self.score("auroc") > self._line("auroc", "shuffled")[2]:
+                chance = "beats" if self.p_value <= 0.05 else "needs more shuffles to be told from"
+            else:
+                chance = "lies in the range of" if self.p_value <= 0.05 else "is no better than"
             said[-1] += f" It {chance} shuffled labels (p = {number(self.p_value)})."
         said += self._against_the_clock()
         for name, words in [("length_only", "The prompt's length alone"), ("bag_of_words", "A bag of words")]:
