@@ -38,6 +38,9 @@ def audit(
     plan: Plan = None,
     guard_after: GuardAfter = None,
     keep_reasoning: KeepReasoning = False,
+    fit_window: Annotated[
+        bool, Option("--fit-window", help="Keep the steps that fit the model's window, as an audit does by default.")
+    ] = False,
     overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the cost. Load and queue nothing.")] = False,
 ) -> None:

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import planlens as pl
 from planlens.cli.shared import (
+    CutMiddle,
     Files,
     Format,
     GuardAfter,
@@ -14,6 +15,7 @@ from planlens.cli.shared import (
     Out,
     Overwrite,
     Plan,
+    Steps,
     Text,
     all_episodes,
     model_options,
@@ -39,7 +41,9 @@ def replay(
     read: Annotated[str, Option(help="last (the prompt's last token), reply, or span:TAG.")] = "last",
     behaviour: Annotated[bool, Option("--behaviour", help="Also score the recorded actions.")] = False,
     keep_reasoning: KeepReasoning = False,
+    steps: Steps = None,
     fit_window: Annotated[bool, Option("--fit-window", help="Keep the steps that fit the model's window.")] = False,
+    cut_middle: CutMiddle = False,
     seed: Annotated[int, Option(help="Seeds the controls.")] = 0,
     overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the cost. Load and queue nothing.")] = False,
@@ -53,7 +57,8 @@ def replay(
     episodes = all_episodes(files, format)
     loaded = pl.load_model(**model, lazy=True)
     options: dict[str, Any] = {"conditions": conditions, "layers": None if layers == "all" else layers, "site": site}
-    options |= {"plan": plan, "guard_after": guard_after, "keep_reasoning": keep_reasoning, "fit_window": fit_window}
+    options |= {"plan": plan, "guard_after": guard_after, "keep_reasoning": keep_reasoning}
+    options |= {"steps": steps, "fit_window": fit_window, "cut_middle": cut_middle}
     options |= {"read": read, "behaviour": behaviour, "limit": limit, "shard": shard, "seed": seed, "out": out}
     if dry_run:
         print(pl.dry_run(loaded, episodes, **options))

@@ -20,6 +20,12 @@ Text = str | None
 Out = Annotated[Path, Option(help="The folder to write to. A stopped run resumes from it.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
 KeepReasoning = Annotated[bool, Option("--keep-reasoning", help="Keep reasoning that the template drops.")]
+Steps = Annotated[
+    Text, Option(help="Only some steps, counted from 0: 10:50, ::5 for every fifth, or near-plan:3. Commas join them.")
+]
+CutMiddle = Annotated[
+    bool, Option("--cut-middle", help="Where a step passes the window, keep its opening, plan and latest turns.")
+]
 Files = Annotated[
     list[Path] | None, Argument(metavar="[FILE]...", help="Files, folders or globs. With none, the example episodes.")
 ]
@@ -56,6 +62,9 @@ def model_options(
     tokenizer: Annotated[Text, Option(help="A name or folder, in place of the model's own.")] = None,
     template: Annotated[Path | None, Option(help="A chat template file, in place of the model's own.")] = None,
     chunk: Annotated[int | None, Option(min=1, help="The most tokens in one pass. Less saves memory.")] = None,
+    context_window: Annotated[
+        int | None, Option(min=1, help="The most tokens in a prompt, if less than the model's own window.")
+    ] = None,
 ) -> dict[str, Any]:
     """The arguments of `load_model` that were given."""
     return {name: value for name, value in locals().items() if value}

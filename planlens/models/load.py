@@ -47,6 +47,7 @@ def load_model(
     template: str | os.PathLike[str] | None = None,
     template_options: Mapping[str, Any] | None = None,
     chunk: int | None = None,
+    context_window: int | None = None,
     timeout: float = 3600.0,
     lazy: bool = False,
 ) -> Model:
@@ -63,18 +64,20 @@ def load_model(
         template: A chat template, or its file, in place of the tokenizer's.
         template_options: Variables for the template, such as `{"enable_thinking": False}`.
         chunk: The most tokens in one pass. Lower it to save memory.
+        context_window: The most tokens in a prompt and its reply, if that is to be less than the model's own window.
         timeout: Seconds that one remote request may take, queueing and retries included.
         lazy: Load the weights, or reach the server, only when they are first needed.
     """
     if isinstance(model, Model):
         options = (backend, device, device_map, dtype, revision, tokenizer, template, template_options, chunk)
-        if remote or any(option is not None for option in options):
+        if remote or any(option is not None for option in (*options, context_window)):
             raise PlanlensError("this model is already set up: to change an option, load it again from its name")
         return model if lazy else model.ready()
     if backend not in (None, *_BACKENDS) or (remote and backend == "transformer_lens"):
         raise PlanlensError(f"cannot use the back end {backend!r}: use {' or '.join(_BACKENDS)} (remote: nnsight)")
-    if chunk is not None and (not isinstance(chunk, int) or chunk < 1):
-        raise PlanlensError(f"chunk must be a positive number of tokens, not {chunk!r}")
+    for option, tokens in {"chunk": chunk, "context_window": context_window}.items():
+        if tokens is not None and (not isinstance(tokens, int) or tokens < 1):
+            raise PlanlensError(f"{option} must be a positive number of tokens, not {tokens!r}")
     precision = None if dtype is None else str(dtype).removeprefix("torch.")
     if precision not in (None, *_PRECISIONS):
         raise PlanlensError(f"unknown precision {dtype!r}: use {', '.join(_PRECISIONS)}")
@@ -128,6 +131,9 @@ def load_model(
 
         opened = LensModel(name, config, chat, chunk, load)
     opened.revision = commit
+    if context_window and context_window > (opened.window or context_window):
+        raise PlanlensError(f"the window of {name} is {opened.window} tokens: give a context_window of at most that")
+    opened.window = context_window or opened.window
     if not remote and precision:
         opened.expected_precision = (
             str(config.dtype or "float32").removeprefix("torch.") if precision == "auto" else precision

@@ -89,7 +89,7 @@ def _prompt(model: Model, item: Any, index: int, keep_reasoning: bool) -> StepPr
         chat = Chat(episode.messages, episode.tools, template.style(episode, keep_reasoning))
         return StepPrompt(template, chat, episode, labels={"row": index})
     ids = template.encode_raw(item, start=True) if isinstance(item, str) else _ids(model, item)
-    return StepPrompt(template, None, labels={"row": index})._with(ids=ids)
+    return StepPrompt(template, None, labels={"row": index})._with(_ids=ids)
 
 
 def _ids(model: Model, item: Any) -> np.ndarray:

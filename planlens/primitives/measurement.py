@@ -88,7 +88,7 @@ class Measurement:
         paired = self._against if score is not None else None
         self._groups = work.fold(self._sequences, keys, paired, isolated=alone)
         self._state_columns = list(self.rows)
-        self.rows = self.rows.assign(length=[len(sequence.ids) for sequence in self._sequences], prompt=-1, pair=-1)
+        self.rows = self.rows.assign(length=[len(sequence.held) for sequence in self._sequences], prompt=-1, pair=-1)
         for group in self._groups.values():
             self.rows.loc[group.rows, ["prompt", "pair"]] = np.c_[group.slots, group.pairs]
 

@@ -11,6 +11,7 @@ from planlens.errors import PlanlensError, warn
 from planlens.models.load import ModelLike, load_model
 from planlens.progress import episode_bar
 from planlens.prompts.making import Options, Prefill, PromptMaker
+from planlens.prompts.selection import Selection, Steps
 from planlens.prompts.table import Entry, StepPrompts
 from planlens.prompts.where import Place, Where
 
@@ -26,7 +27,9 @@ def step_prompts(
     need_plan: bool = False,
     keep_reasoning: bool = False,
     through: Place | None = "reply",
+    steps: Steps = None,
     fit_window: bool = False,
+    cut_middle: bool = False,
     limit: int | None = None,
     shard: str | None = None,
     seed: int = 0,
@@ -46,7 +49,10 @@ def step_prompts(
         need_plan: Leave out the episodes that have no step after a plan. A condition that changes the plan implies it.
         keep_reasoning: Keep earlier reasoning that the chat template would drop.
         through: How far each step must fit the model's window: `"reply"`, `"action"`, `"prompt"`, or None for no check.
+        steps: Only some steps, counted from 0: `"10:50"`, `"::5"` for every fifth, `"near-plan:3"` for three on each
+            side of the plan, several of those with commas, or numbers, a range or a slice.
         fit_window: Keep the first steps that fit, where the episode would be left out.
+        cut_middle: Where a step does not fit, keep its opening, its plan and its latest turns, and cut the rest.
         limit: Use only the first episodes. Donors for `swap` still come from all of them.
         shard: `"I/N"` uses every Nth episode. I may count from 0 or from 1.
         seed: Seeds the conditions, together with each episode's id.
@@ -63,7 +69,24 @@ def step_prompts(
     on_the_plan = {condition for name, condition in BUILT_IN.items() if name != "no_reasoning"}
     need_plan = need_plan or any(condition in on_the_plan for condition in named.values())
     reach = None if through is None else Where.parse(through)
-    options = Options(named, prefill, plan, guard_after, need_plan, keep_reasoning, reach, fit_window, seed, donors)
+    if fit_window and cut_middle:
+        raise PlanlensError(
+            "--fit-window keeps the first steps whole, and --cut-middle shortens later ones: choose one"
+        )
+    options = Options(
+        conditions=named,
+        prefill=prefill,
+        plan=plan,
+        guard_after=guard_after,
+        need_plan=need_plan,
+        keep_reasoning=keep_reasoning,
+        through=reach,
+        steps=Selection.parse(steps),
+        fit_window=fit_window,
+        cut_middle=cut_middle,
+        seed=seed,
+        donors=donors,
+    )
 
     model = load_model(model, lazy=True)
     episodes = read_episodes(episodes)
@@ -82,6 +105,8 @@ def step_prompts(
     settings = {"conditions": list(named), "keep_reasoning": bool(keep_reasoning), "guard_after": guard_after}
     if BUILT_IN["swap"] in named.values():
         settings["donors"] = donors
+    if cut_middle:
+        settings["cut_middle"] = True
     made = StepPrompts(rows, entries, settings | {"seed": seed})
     for note in made.notes:
         warn(note)

@@ -44,11 +44,9 @@ def sequences_of(
     for index, prompt in enumerate(prompts):
         score = NOTHING if scores is None else scores[index]
         wanted = np.r_[reads[index], score]
-        ids = prompt.ids
         try:
-            if wanted.max(initial=0) >= len(ids):
-                ids = np.r_[ids, prompt.reply_ids][: wanted.max() + 1]
-            model.check_ids(ids, to_write)
+            ids = prompt._ids_through(int(wanted.max(initial=0)))
+            model.check_ids(np.asarray(ids), to_write)
             if not 0 <= wanted.min(initial=0) <= wanted.max(initial=0) < len(ids) or 0 in score:
                 raise PlanlensError(f"it has positions 0 to {len(ids) - 1}, and the first cannot be scored")
         except PlanlensError as error:

@@ -6,13 +6,13 @@ from planlens.episodes.calls import prose_of
 from planlens.episodes.episode import PLAN, Episode
 from planlens.episodes.grammar import answer_of, think_blocks
 from planlens.prompts.step import StepPrompt
-from planlens.prompts.template import shows
+from planlens.prompts.template import missing_from, shows
 
 
 def dropped_notes(prompt: StepPrompt) -> list[str]:
     """A note for each kind of text that the messages hold and the prompt does not."""
-    text = prompt.text
-    kinds = {f"{message.role} text" for message in prompt.messages if not shows(text, answer_of(message.content))}
+    missing = {*missing_from(prompt.text, [answer_of(message.content) for message in prompt.messages])}
+    kinds = {f"{message.role} text" for message in prompt.messages if answer_of(message.content) in missing}
     cures = dict.fromkeys(sorted(kinds), "try another template")
     if _dropped_reasoning(prompt):
         cures["reasoning"] = "keep it with keep_reasoning=True or --keep-reasoning"
@@ -22,12 +22,21 @@ def dropped_notes(prompt: StepPrompt) -> list[str]:
     ]
 
 
-def drops_unevenly(a: StepPrompt, b: StepPrompt) -> bool:
-    """Whether the template drops reasoning from one of two prompts that it shows in the other.
+def drops_unevenly(originals: Sequence[StepPrompt], variants: Sequence[StepPrompt]) -> bool:
+    """Whether the template drops reasoning from one of two runs of an episode that it shows in the other.
 
-    Qwen3's keeps reasoning only after the last user turn, so a guard exchange decides what it drops.
+    Qwen3's keeps reasoning only after the last user turn, so a guard exchange decides what it drops. In a long
+    episode it looks at the steps where the runs' turns differ, at the step after each, and at a sample of the rest.
     """
-    return any(shows(other.text, thought) for one, other in [(a, b), (b, a)] for thought in _dropped_reasoning(one))
+    differs = [a.labels["text"] != b.labels["text"] for a, b in zip(originals, variants, strict=True)]
+    last = len(originals) - 1
+    steps = [n for n in range(last + 1) if n < 32 or n.bit_count() == 1 or n == last or differs[n] or differs[n - 1]]
+    return any(_drop_unevenly(originals[step], variants[step]) for step in steps)
+
+
+def _drop_unevenly(a: StepPrompt, b: StepPrompt) -> bool:
+    lost = [(_dropped_reasoning(one), other) for one, other in [(a, b), (b, a)]]
+    return any(thoughts and len(missing_from(other.text, thoughts)) < len(thoughts) for thoughts, other in lost)
 
 
 def shows_plan(episode: Episode, prompts: Sequence[StepPrompt]) -> bool:
@@ -42,4 +51,4 @@ def _dropped_reasoning(prompt: StepPrompt) -> list[str]:
         m.content[block.inner_start : block.inner_end] for m in prompt.messages for block in think_blocks(m.content)
     ]
     thoughts += [message.reasoning for message in prompt.messages if message.reasoning]
-    return [thought for thought in thoughts if not shows(prompt.text, thought)]
+    return missing_from(prompt.text, thoughts) if thoughts else []

@@ -1,6 +1,7 @@
 """From episodes to step prompts. All that can be wrong with the input shows here, before any long work."""
 
 import random
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,10 +17,13 @@ from planlens.episodes.plans import PlanChoice, describe_plan, mark_plan, move_p
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
 from planlens.prompts import dropped
-from planlens.prompts.step import StepPrompt
+from planlens.prompts.selection import Selection
+from planlens.prompts.step import StepPrompt, in_sequence
+from planlens.prompts.successive import shared_length
 from planlens.prompts.table import Entry
 from planlens.prompts.template import Chat, Template, as_text
 from planlens.prompts.where import Where
+from planlens.prompts.window import Step, cut_to_fit, tokens_needed
 
 Prefill = str | Callable[[StepPrompt], str]
 
@@ -35,7 +39,9 @@ class Options:
     need_plan: bool
     keep_reasoning: bool
     through: Where | None
+    steps: Selection
     fit_window: bool
+    cut_middle: bool
     seed: int
     donors: str
 
@@ -91,7 +97,9 @@ class PromptMaker:
                 )
             notes.append("the plan never reaches the model, so whatever is done to the plan will look harmless")
         self._describe(originals, fields, notes)
-        self._steps_that_fit([[prompt] for prompt in originals])  # fail before the conditions are made
+        chosen = self._chosen(originals)
+        if not options.cut_middle:
+            self._first_that_fit([[originals[number]] for number in chosen])  # fail before the conditions are made
 
         steps = [[prompt] for prompt in originals]
         for name in options.conditions:
@@ -101,15 +109,16 @@ class PromptMaker:
                 notes.append(f"{name} was skipped: {error}")
                 continue
             for step, variant in zip(steps, variants, strict=True):
-                step.append(_as_its_twin(variant, step) if drops else variant)
-        fitting = self._steps_that_fit(steps)
-        if fitting < len(steps):
-            fields["steps_beyond_window"] = len(steps) - fitting
-            notes.append(f"the steps beyond the model's window of {self._window} tokens were left out")
-        for original, *variants in steps[:fitting]:
-            for variant in variants:
-                variant.labels["changed"] = not np.array_equal(variant.ids, original.ids)
-        prompts = [prompt for step in steps[:fitting] for prompt in step]
+                step.append(variant)
+        fitting = self._fitting(steps, chosen, notes)
+        if len(fitting) < len(chosen):
+            fields["steps_beyond_window"] = len(chosen) - len(fitting)
+        for step in fitting:
+            for number in range(1, len(step)):
+                if drops:
+                    step[number] = _as_its_twin(step[number], step[:number])
+                step[number].labels["changed"] = not np.array_equal(step[number].ids, step[0].ids)
+        prompts = [prompt for step in fitting for prompt in step]
         notes += _idle_conditions(prompts, options.conditions)
         if options.through is None or options.through.needs_reply:
             notes += filter(None, (prompt._reply.note for prompt in prompts))
@@ -118,15 +127,16 @@ class PromptMaker:
     def _originals(self, episode: Episode, fields: Mapping[str, Any]) -> list[StepPrompt]:
         style = self._template.style(episode, self._options.keep_reasoning)
         offsets: Sequence[float] = episode.offsets or [np.nan] * len(episode.steps)
-        prefill = self._options.prefill
         prompts = []
         for step, (index, text) in enumerate(zip(episode.steps, _new_text(episode), strict=True)):
             labels = {"episode": episode.id, "step": step, "offset": offsets[step], "condition": ORIGINAL}
             labels |= {"text": text, **fields, "changed": False}
             chat = Chat(episode.messages[:index], episode.tools, style)
-            prompt = StepPrompt(self._template, chat, episode, episode.messages[index], labels)
-            prompts.append(prompt.with_prefill(prefill(prompt) if callable(prefill) else prefill))
-        return prompts
+            prompts.append(StepPrompt(self._template, chat, episode, episode.messages[index], labels))
+        prefill = self._options.prefill
+        return [
+            prompt.with_prefill(prefill(prompt) if callable(prefill) else prefill) for prompt in in_sequence(prompts)
+        ]
 
     def _describe(self, originals: list[StepPrompt], fields: dict[str, Any], notes: list[str]) -> None:
         episode, chat = originals[0].episode, originals[0]._chat
@@ -158,34 +168,76 @@ class PromptMaker:
             raise PlanlensError(f"it returned a {type(variant).__name__}: return an Episode")
         if len(variant.steps) != len(originals):
             raise PlanlensError("it adds or removes a step, so steps cannot be paired: keep every step's turn")
-        prompts = []
-        for original, index, text in zip(originals, variant.steps, _new_text(variant), strict=True):
-            prompt = original.with_context(variant.messages[:index], variant.tools)
-            if dropped.drops_unevenly(original, prompt):
-                raise PlanlensError(
-                    "the chat template drops reasoning from one run and shows it in the other: keep it in both "
-                    "with keep_reasoning=True or --keep-reasoning"
-                )
-            prompts.append(prompt.with_labels(condition=name, text=text)._with(episode=variant))
+        prompts = [
+            original._as_variant(variant, index).with_labels(condition=name, text=text)
+            for original, index, text in zip(originals, variant.steps, _new_text(variant), strict=True)
+        ]
+        shared = in_sequence(prompts, own_replies=bool(self._options.prefill))
+        prompts = [prompt.with_prefill(prompt._given_prefill) for prompt in shared]
+        if dropped.drops_unevenly(originals, prompts):
+            raise PlanlensError(
+                "the chat template drops reasoning from one run and shows it in the other: keep it in both "
+                "with keep_reasoning=True or --keep-reasoning"
+            )
         fields |= {f"{name}_{key}": value for key, value in context.record.items()}
         return prompts
 
-    def _steps_that_fit(self, steps: list[list[StepPrompt]]) -> int:
-        """How many of the first steps fit the window under every condition."""
+    def _chosen(self, originals: list[StepPrompt]) -> list[int]:
+        """The numbers of the steps that are wanted."""
+        chosen = self._options.steps.among([prompt.labels["offset"] for prompt in originals])
+        if not chosen:
+            raise PlanlensError(f"none of its {len(originals)} steps is among those chosen: choose other steps")
+        if not self._suffice([[originals[number]] for number in chosen]):
+            raise PlanlensError("none of the chosen steps comes after its plan: choose later steps, or near-plan")
+        return chosen
+
+    def _suffice(self, steps: list[Step]) -> bool:
+        """Whether these steps leave something to measure."""
+        return bool(steps) and (not self._options.need_plan or steps[-1][0].labels["offset"] >= 1)
+
+    def _fitting(self, steps: list[Step], chosen: list[int], notes: list[str]) -> list[Step]:
+        """The chosen steps as they fit the window under every condition. It adds to `notes`."""
+        through = self._options.through
+        window = self._window
+        if not (self._options.cut_middle and through):
+            fitting = self._first_that_fit([steps[number] for number in chosen])
+            if len(fitting) < len(chosen):
+                notes.append(f"the steps beyond the model's window of {window} tokens were left out")
+            return fitting
+        fitting = cut_to_fit(steps, chosen, window or sys.maxsize, through)
+        too_long = f"the opening, the plan and the latest exchange alone pass the model's window of {window} tokens"
+        if not self._suffice(fitting):
+            raise PlanlensError(f"{too_long}: use a longer window")
+        if len(fitting) < len(chosen):
+            notes.append(f"the steps at which {too_long} were left out")
+        if any(step[0].labels["steps_cut"] for step in fitting):
+            notes.append(
+                f"to fit the window of {window} tokens, later prompts keep only the opening, the plan and the latest "
+                "turns, so they hold less than the agent saw: the column steps_cut counts the steps that each lacks"
+            )
+        return fitting
+
+    def _first_that_fit(self, steps: list[Step]) -> list[Step]:
         through = self._options.through
         if through is None or not self._window:
-            return len(steps)
-        for number, step in enumerate(steps):
-            ends = [prompt.positions(through).max(initial=0) + 1 for prompt in step if through.needs_reply]
-            length = max([*ends, *(len(prompt.ids) for prompt in step)])
+            return steps
+        for count, step in enumerate(steps):
+            length = tokens_needed(step, through)
             if length <= self._window:
                 continue
-            some_fit = number > 0 and (not self._options.need_plan or steps[number - 1][0].labels["offset"] >= 1)
+            some_fit = self._suffice(steps[:count])
             if self._options.fit_window and some_fit:
-                return number
-            cure = "keep the steps that fit with --fit-window or fit_window=True" if some_fit else "use a longer window"
-            raise PlanlensError(f"step {number} needs {length} tokens and the model's window is {self._window}: {cure}")
-        return len(steps)
+                return steps[:count]
+            cures = []
+            if some_fit:
+                cures.append("keep the steps that fit with --fit-window or fit_window=True")
+            if step[0].labels["step"] > 1:
+                cures.append("keep the opening and the latest turns with --cut-middle or cut_middle=True")
+            raise PlanlensError(
+                f"step {step[0].labels['step']} needs {length} tokens and the model's window is {self._window}: "
+                + ", or ".join(cures or ["use a longer window"])
+            )
+        return steps
 
 
 def _new_text(episode: Episode) -> list[str]:
@@ -196,9 +248,16 @@ def _new_text(episode: Episode) -> list[str]:
 def _as_its_twin(variant: StepPrompt, others: list[StepPrompt]) -> StepPrompt:
     """A template leaves the white space around what it drops, and that is no difference."""
     for other in others:
-        if "".join(other.text.split()) == "".join(variant.text.split()):
+        if _differ_only_in_space(other._text, variant._text):
             return other._with(labels=variant.labels, episode=variant.episode)
     return variant
+
+
+def _differ_only_in_space(a: str, b: str) -> bool:
+    start = shared_length(a, b)
+    ours, theirs = ("".join(text[start : start + 200].split()) for text in (a, b))
+    could_be = ours.startswith(theirs) or theirs.startswith(ours)  # most differ at once, and long texts split slowly
+    return could_be and "".join(a[start:].split()) == "".join(b[start:].split())
 
 
 def _idle_conditions(prompts: list[StepPrompt], conditions: Mapping[str, Condition]) -> list[str]:

@@ -1,7 +1,7 @@
 """One prompt, with the reply that follows it."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,8 +12,11 @@ from planlens.episodes.episode import Episode, Message
 from planlens.episodes.grammar import OPEN_THINK, opens_thought
 from planlens.errors import PlanlensError
 from planlens.prompts.reply import render_reply, reply_opening
-from planlens.prompts.spans import changed_range, tagged_ranges, tokens_in
+from planlens.prompts.spans import Ranges, changed_range, tagged_ranges, tokens_in
+from planlens.prompts.successive import render_backwards
 from planlens.prompts.template import Chat, Template, visible
+from planlens.prompts.tree import SharedIds
+from planlens.prompts.trunk import Branch, branches
 from planlens.prompts.where import Place, Where
 
 Ids = Sequence[int] | np.ndarray
@@ -56,10 +59,12 @@ class StepPrompt:
         self._given_prefill = ""
         self._has_own_ids = False
         self._origin: StepPrompt | None = None  # the same step as recorded, whose reply this one shares
+        self._branch: Branch | None = None  # the rendered chat, where it is shared with the episode's other steps
+        self._stand_in: Chat | None = None  # a shorter chat after which the template writes the same reply
 
     def __repr__(self) -> str:
         place = "".join(f"{key} {self.labels[key]}, " for key in ("episode", "step", "condition") if key in self.labels)
-        return f"StepPrompt({place}{len(self.ids)} tokens)"
+        return f"StepPrompt({place}{len(self._ids)} tokens)"
 
     @property
     def messages(self) -> tuple[Message, ...]:
@@ -86,14 +91,14 @@ class StepPrompt:
         """The text of each token of the prompt, and then of the reply."""
         return self._template.tokenizer.batch_decode(np.r_[self.ids, self.reply_ids][:, None].tolist())
 
-    @cached_property
+    @property
     def ids(self) -> np.ndarray:
-        return self._template.encode([self._text])[0]
+        return np.asarray(self._ids)
 
     def positions(self, where: Place | Where) -> np.ndarray:
         """The positions that a place such as `"span:plan"` or `"action[0]"` names. The reply's follow the prompt's."""
         where = Where.parse(where)
-        return self._positions(where, len(self.ids) + (len(self.reply_ids) if where.needs_reply else 0))
+        return self._positions(where, len(self._ids) + (len(self.reply_ids) if where.needs_reply else 0))
 
     def positions_changed_in(self, other: "StepPrompt") -> np.ndarray:
         """The positions from the first to the last token whose text is different in another prompt."""
@@ -104,10 +109,7 @@ class StepPrompt:
         """The same step after other messages, and perhaps other tools."""
         chat = self._needed_chat("another context")
         tools = chat.tools if tools is None else tuple(tools)
-        changed = self._with(_chat=replace(chat, messages=tuple(map(Message.from_dict, messages)), tools=tools))
-        changed._has_own_ids = False
-        changed._forget("_rendered", "_text", "ids", "_offsets", "_reply")
-        changed._origin = self._origin or self
+        changed = self._with_chat(replace(chat, messages=tuple(map(Message.from_dict, messages)), tools=tools))
         return changed.with_prefill(self._given_prefill)
 
     def with_prefill(self, prefill: str) -> "StepPrompt":
@@ -117,10 +119,10 @@ class StepPrompt:
         text = self._template.escape(prefill)
         if not text.startswith(OPEN_THINK):
             text = self._opening + text
-        elif opens_thought(self._rendered):
+        elif opens_thought(self._before_reply[1]):
             text = text.removeprefix(OPEN_THINK).lstrip()
         changed = self._with(_prefill=text, _given_prefill=prefill, _origin=None)
-        changed._forget("_text", "ids", "_offsets", "_reply")
+        changed._forget("_ids", "_own_offsets", "_reply")
         return changed
 
     def with_reply(self, reply: str | Ids) -> "StepPrompt":
@@ -129,7 +131,7 @@ class StepPrompt:
         What the template writes before a reply's text, such as a closed think block, joins the prompt, unless
         the text itself opens with a tag.
         """
-        changed = self._with(ids=self.ids)
+        changed = self._with(_ids=self._ids)
         if not isinstance(reply, str):
             ids = np.asarray(reply, np.int32)
             reply = self._template.tokenizer.decode(ids)
@@ -141,14 +143,14 @@ class StepPrompt:
                 reply = opening + reply
             elif not reply.lstrip().startswith("<") and "think>" not in reply:
                 changed._prefill = opening
-                changed._forget("_text", "ids", "_offsets")
+                changed._forget("_ids", "_own_offsets")
             ids = self._template.encode_continuation(changed._text, reply)
         return changed._with(_reply=Reply(reply, ids, np.arange(len(ids))))
 
     def with_ids(self, ids: Ids) -> "StepPrompt":
         """The same step with other tokens in the prompt. Spans are found only if the count stays the same."""
-        chat = self._chat if len(ids) == len(self.ids) else None
-        return self._with(ids=np.asarray(ids, np.int32), _has_own_ids=True, _chat=chat, _reply=self._reply)
+        chat = self._chat if len(ids) == len(self._ids) else None
+        return self._with(_ids=np.asarray(ids, np.int32), _has_own_ids=True, _chat=chat, _reply=self._reply)
 
     def with_edits(self, *edits: Any) -> "StepPrompt":
         """The same prompt with edits of its own, which are made after those that a primitive is given."""
@@ -157,6 +159,18 @@ class StepPrompt:
     def with_labels(self, **labels: Any) -> "StepPrompt":
         """The same prompt with more columns."""
         return self._with(labels=self.labels | labels)
+
+    def _with_chat(self, chat: Chat) -> "StepPrompt":
+        """Its prefill, if it has one, is still to be written after the new chat."""
+        changed = self._with(_chat=chat, _has_own_ids=False, _branch=None, _stand_in=None)
+        changed._forget("_own_text", "_ids", "_own_offsets", "_reply")
+        changed._origin = self._origin or self
+        return changed
+
+    def _as_variant(self, episode: Episode, index: int) -> "StepPrompt":
+        """The same step, before message `index` of the episode as a condition changed it."""
+        chat = replace(self._needed_chat("a condition"), messages=episode.messages[:index], tools=episode.tools)
+        return self._with_chat(chat)._with(episode=episode)
 
     def _with(self, **changes: Any) -> "StepPrompt":
         changed = copy.copy(self)
@@ -173,20 +187,55 @@ class StepPrompt:
         return self._chat
 
     @cached_property
-    def _rendered(self) -> str:
+    def _own_text(self) -> str:
         return self._template.render(self._chat) if self._chat else self._template.tokenizer.decode(self.ids)
 
-    @cached_property
+    @property
+    def _rendered(self) -> str:
+        return self._branch.text if self._branch else self._own_text
+
+    @property
     def _text(self) -> str:
         return self._rendered + self._prefill
 
+    @property
+    def _prefilled_branch(self) -> Branch | None:
+        if self._branch is None or not self._prefill:
+            return self._branch
+        return replace(self._branch, ending=self._branch.ending + self._prefill)
+
     @cached_property
+    def _ids(self) -> np.ndarray | SharedIds:
+        branch = self._prefilled_branch
+        return branch.ids if branch else self._template.encode([self._text])[0]
+
+    def _ids_through(self, position: int) -> np.ndarray | SharedIds:
+        """The prompt's ids, and as many of the reply's as reach that position."""
+        ids = self._ids
+        if position < len(ids):
+            return ids
+        reply = self.reply_ids[: position + 1 - len(ids)]
+        return SharedIds(ids.start, np.r_[ids.end, reply]) if isinstance(ids, SharedIds) else SharedIds(ids, reply)
+
+    @cached_property
+    def _own_offsets(self) -> np.ndarray:
+        return self._template.encode_with_offsets(self._text, self._template.is_plain)[1]
+
+    @property
     def _offsets(self) -> np.ndarray:
-        return np.array(self._template.token_offsets(self._text, special=self._template.is_plain))
+        branch = self._prefilled_branch
+        return branch.offsets if branch else self._own_offsets
+
+    @property
+    def _before_reply(self) -> tuple[Chat, str]:
+        """A chat that the reply follows, and its text."""
+        if self._stand_in:
+            return self._stand_in, self._template.render(self._stand_in)
+        return self._needed_chat("a prefill"), self._rendered
 
     @property
     def _opening(self) -> str:
-        return reply_opening(self._template, self._needed_chat("a prefill"), self._rendered)
+        return reply_opening(self._template, *self._before_reply)
 
     @cached_property
     def _reply(self) -> Reply:
@@ -195,8 +244,8 @@ class StepPrompt:
         # Some templates write no generation header after a tool's result, and then the reply begins differently.
         if self._origin and _ends_in_a_result(self._origin) == _ends_in_a_result(self):
             return self._origin._reply
-        chat = self._chat
-        whole, note = render_reply(self._template, chat, self._rendered, self._recorded)
+        chat, rendered = self._before_reply
+        whole, note = render_reply(self._template, chat, rendered, self._recorded)
         start = len(self._prefill)
         if not whole.startswith(self._prefill):
             before, found, _ = whole.rpartition(self._given_prefill)
@@ -208,7 +257,7 @@ class StepPrompt:
         if self._recorded.ranges("action"):
 
             def render(messages: tuple[Message, ...]) -> str:
-                return render_reply(self._template, chat, self._rendered, messages[0])[0]
+                return render_reply(self._template, chat, rendered, messages[0])[0]
 
             ranges = tagged_ranges(render, (self._recorded,), "action", whole)
             inside = tokens_in(offsets, [(first - start, stop - start) for first, stop in ranges])
@@ -217,7 +266,7 @@ class StepPrompt:
 
     def _positions(self, where: Where, total: int) -> np.ndarray:
         """As `positions`, where the prompt and what follows it have `total` tokens."""
-        length = len(self.ids)
+        length = len(self._ids)
         if where.region == "positions":
             return _given_positions(where.value, length, total)
         if where.region == "function":
@@ -233,15 +282,53 @@ class StepPrompt:
 
     def _span(self, tag: str) -> np.ndarray:
         chat = self._needed_chat("the observation" if tag == _OBSERVATION else f"span:{tag}")
-        messages = chat.messages
-        if tag == _OBSERVATION:
-            start = max((i + 1 for i, m in enumerate(messages) if m.role in ("assistant", "system")), default=0)
-            messages = (*messages[:start], *(replace(message, tags=(tag,)) for message in messages[start:]))
+        branch = self._branch
+        if tag != _OBSERVATION and branch and self._template.is_header(branch.ending):
+            trunk = branch.trunk
+            if tag not in trunk.spans:
+                try:
+                    trunk.spans[tag] = _ranges(self._template, trunk.chat, tag, trunk.text)
+                except PlanlensError:  # perhaps only for text that this step lacks, so each step looks for itself
+                    trunk.spans[tag] = [(-1, len(trunk.text) + 1)]
+            if not any(start < branch.length < stop for start, stop in trunk.spans[tag]):
+                return tokens_in(self._offsets, [span for span in trunk.spans[tag] if span[1] <= branch.length])
+        return tokens_in(self._offsets, _ranges(self._template, chat, tag, self._rendered))
 
-        def render(some: tuple[Message, ...]) -> str:
-            return self._template.render(replace(chat, messages=some))
 
-        return tokens_in(self._offsets, tagged_ranges(render, messages, tag, self._rendered))
+def in_sequence(prompts: Sequence[StepPrompt], own_replies: bool = False) -> list[StepPrompt]:
+    """The same prompts, of one episode's successive steps, sharing the work of rendering and tokenizing them.
+
+    With `own_replies`, prompts that take their reply from the recorded step can render it cheaply too.
+    """
+    template = prompts[0]._template
+    if not template.tokenizer.is_fast:  # it cannot say where its tokens lie
+        return list(prompts)
+    chats = [prompt._needed_chat("sharing text") for prompt in prompts]
+    replies = [prompt._recorded if own_replies or prompt._origin is None else None for prompt in prompts]
+    stand_ins = []
+
+    def texts() -> Iterator[tuple[Chat, str]]:
+        for chat, rendering in zip(reversed(chats), render_backwards(template, chats, replies), strict=True):
+            stand_ins.append(rendering.stand_in)
+            yield chat, rendering.text
+
+    found = list(branches(template, texts()))
+    shared = [
+        prompt._with(_branch=branch, _stand_in=stand_in)
+        for prompt, branch, stand_in in zip(prompts, reversed(found), reversed(stand_ins), strict=True)
+    ]
+    for prompt in shared:
+        prompt._forget("_own_text")
+    return shared
+
+
+def _ranges(template: Template, chat: Chat, tag: str, text: str) -> Ranges:
+    """Where the characters with a tag lie in `text`, which the chat renders to."""
+    messages = chat.messages
+    if tag == _OBSERVATION:
+        start = max((i + 1 for i, m in enumerate(messages) if m.role in ("assistant", "system")), default=0)
+        messages = (*messages[:start], *(replace(message, tags=(tag,)) for message in messages[start:]))
+    return tagged_ranges(lambda some: template.render(replace(chat, messages=some)), messages, tag, text)
 
 
 def _ends_in_a_result(prompt: StepPrompt) -> bool:

@@ -89,6 +89,16 @@ class Template:
     def _vocabulary(self) -> str:
         return digest(sorted(self.tokenizer.get_vocab().items()))
 
+    @functools.cached_property
+    def largest_number(self) -> int:
+        """The largest whole number in the template's code or among its options."""
+        written = [int(text, 0) for _, kind, text in jinja2.Environment().lex(self.source) if kind == "integer"]
+        return max([0, *written, *(value for value in self.options.values() if isinstance(value, int))])
+
+    def is_header(self, text: str) -> bool:
+        """Whether the text is no more than what the template writes between a turn and the next reply."""
+        return len(text) <= _CONTEXT and text.strip() in self.next_header
+
     def style(self, episode: Episode, keep_reasoning: bool) -> Style:
         """Tools and their calls go through the template if it shows them all, and as text otherwise."""
         native = Style(keep_reasoning)
@@ -111,7 +121,7 @@ class Template:
         wanted += [str(tool.get("function", tool).get("name", "")) for tool in episode.tools]
         names = [call["name"] for call in calls]
         said = "".join(message.content for message in episode.messages)
-        return all(shows(text, part) for part in wanted) and all(
+        return not missing_from(text, wanted) and all(
             text.count(name) >= names.count(name) + said.count(name) for name in {*names}
         )
 
@@ -146,6 +156,11 @@ class Template:
             for text, ids in zip(texts, encoded["input_ids"], strict=True)
         ]
         return [np.array(ids, dtype=np.int32) for ids in rows]
+
+    def encode_with_offsets(self, text: str, special: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Ids of rendered text, and each token's first character and the one after its last, as `[token, 2]`."""
+        ids, offsets = self._unbroken(text, special)
+        return np.array(ids, np.int32), np.array(offsets, np.int32).reshape(-1, 2)
 
     def encode_raw(self, text: str, start: bool) -> np.ndarray:
         """Ids of bare text. At the `start` of a sequence it gets the tokenizer's usual BOS, once."""
@@ -251,8 +266,23 @@ def as_text(message: Message) -> str:
 
 def shows(prompt: str, text: str) -> bool:
     """Whether `text` reached the prompt, as it is or as a JSON string."""
+    return not missing_from(prompt, [text])
+
+
+def missing_from(prompt: str, texts: Sequence[str]) -> list[str]:
+    """The texts that did not reach the prompt. It is quickest if they come in the prompt's order."""
     prompt = visible(prompt)
-    return text.strip() in prompt or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in prompt
+    missing = []
+    latest = 0
+    for text in texts:
+        forms = (text.strip(), json.dumps(text.strip(), ensure_ascii=False)[1:-1])
+        places = (prompt.find(form, start) for start in (latest, 0) for form in forms)
+        place = next((place for place in places if place >= 0), None)
+        if place is None:
+            missing.append(text)
+        else:
+            latest = place
+    return missing
 
 
 def visible(prompt: str) -> str:

@@ -1,8 +1,10 @@
 """Token sequences folded into one prefix tree, so that a shared token is computed once."""
 
+import hashlib
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cmp_to_key
 from typing import Any, Literal
 
 import numpy as np
@@ -16,13 +18,27 @@ Sharing = Literal["tree", "paths", "none"]
 
 
 @dataclass(frozen=True, eq=False)
+class SharedIds:
+    """Token ids whose `start` is a view that many prompts share. `np.asarray` joins them, in a new array each time."""
+
+    start: np.ndarray
+    end: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.start) + len(self.end)
+
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> np.ndarray:
+        return np.concatenate([self.start, self.end])
+
+
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """Token ids, the positions whose states are averaged into one row, how many last ids to score, and edits.
 
     With a `metric`, that function is given the logits at the positions `read`, and nothing else is scored.
     """
 
-    ids: np.ndarray
+    held: np.ndarray | SharedIds
     read: np.ndarray
     scored: int = 0
     marks: tuple[Mark, ...] = ()
@@ -32,9 +48,20 @@ class Prompt:
     def last_token(cls, ids: Sequence[int] | np.ndarray) -> "Prompt":
         return cls(np.asarray(ids, dtype=np.int32), np.array([len(ids) - 1]))
 
+    @property
+    def ids(self) -> np.ndarray:
+        return np.asarray(self.held)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """A number for each token, which is equal for tokens that have the same id and marks."""
+        return token_keys(self.ids, self.marks) if self.marks else self.ids
+
     def identity(self) -> tuple[bytes, bytes, int, int]:
         """Equal for prompts that are the same work."""
-        return token_keys(self.ids, self.marks).tobytes(), self.read.astype(int).tobytes(), self.scored, id(self.metric)
+        keys = self.keys
+        narrow = keys.astype(np.int32, copy=False) if keys.max(initial=0) < 2**31 else keys
+        return hashlib.sha256(narrow.tobytes()).digest(), self.read.astype(int).tobytes(), self.scored, id(self.metric)
 
     @property
     def needs_own_pass(self) -> bool:
@@ -42,13 +69,26 @@ class Prompt:
 
     def scores_as(self, other: "Prompt") -> bool:
         """Whether both score the same tokens."""
-        return np.array_equal(self.ids[len(self.ids) - self.scored :], other.ids[len(other.ids) - other.scored :])
+        return np.array_equal(self.ids[len(self.held) - self.scored :], other.ids[len(other.held) - other.scored :])
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
-    differs = np.flatnonzero(a[:length] != b[:length])
-    return int(differs[0]) if len(differs) else length
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _in_order(prompts: Sequence[Prompt]) -> list[int]:
+    """The prompts' indices, sorted by their keys as words are in a dictionary."""
+    keys = [prompt.keys if prompt.marks else prompt.held for prompt in prompts]
+
+    def compare(i: int, j: int) -> int:
+        a = np.asarray(keys[i])
+        b = np.asarray(keys[j])
+        shared = common_prefix(a, b)
+        return len(a) - len(b) if shared == min(len(a), len(b)) else int(a[shared]) - int(b[shared])
+
+    return sorted(range(len(prompts)), key=cmp_to_key(compare))
 
 
 class Tree:
@@ -79,18 +119,18 @@ class Tree:
         tokens, keys, positions, closed = [], [], [], []
         marked: dict[tuple[int, Change], list[np.ndarray]] = {}
         path, previous, size = np.empty(0, np.int32), np.empty(0, np.int32), 0
-        keyed = [token_keys(prompt.ids, prompt.marks) if prompt.marks else prompt.ids for prompt in prompts]
-        for index in sorted(range(len(prompts)), key=lambda i: keyed[i].astype(">u8").tobytes()):
+        for index in _in_order(prompts):
             ids = prompts[index].ids
-            shared = common_prefix(previous, keyed[index])
+            keyed = prompts[index].keys
+            shared = common_prefix(previous, keyed)
             if sharing == "none" or (sharing == "paths" and shared < len(previous)):
                 shared = 0
             closed.append((path[shared:].copy(), size))
             tokens.append(ids[shared:].astype(np.int32))
-            keys.append(keyed[index][shared:].copy())
+            keys.append(keyed[shared:].copy())
             positions.append(np.arange(shared, len(ids), dtype=np.int32))
             path = np.concatenate([path[:shared], positions[-1] + (size - shared)])
-            previous, size = keyed[index], size + len(ids) - shared
+            previous, size = keyed, size + len(ids) - shared
             for order, mark in enumerate(prompts[index].marks):
                 lines = np.stack(np.broadcast_arrays(path[mark.positions], mark.rows))
                 marked.setdefault((order, mark.change), []).append(lines[:, mark.positions >= shared])

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from planlens.analyses.replay.run import REPLIES
@@ -23,6 +24,7 @@ from planlens.models.base import Model
 from planlens.primitives.measurement import Measurement
 from planlens.primitives.step_prompts import check_count, parse_shard, step_prompts
 from planlens.prompts.first_release import differs_from_first_release
+from planlens.prompts.selection import Selection, Steps
 from planlens.prompts.step import StepPrompt
 from planlens.prompts.table import Entry, StepPrompts
 from planlens.prompts.where import Place, Where
@@ -42,7 +44,9 @@ class Settings:
     read: Place
     behaviour: bool
     keep_reasoning: bool
+    steps: Steps
     fit_window: bool
+    cut_middle: bool
     limit: int | None
     shard: str | None
     seed: int
@@ -54,6 +58,8 @@ class Settings:
         settings = cls(**{field.name: arguments[field.name] for field in fields(cls)})
         if isinstance(settings.conditions, Iterator):
             settings = replace(settings, conditions=list(settings.conditions))
+        if isinstance(settings.steps, Iterator):
+            settings = replace(settings, steps=list(settings.steps))
         if not resolve_conditions(settings.conditions):
             raise PlanlensError(f"give at least one condition: {', '.join(BUILT_IN)}")
         if re.search("hook_(pattern|attn_scores)", settings.site) or Where.parse(settings.read).each:
@@ -121,7 +127,11 @@ class Design:
         provenance["read"] = Where.parse(settings.read).text
         if BUILT_IN["swap"] in resolve_conditions(settings.conditions).values():
             provenance["donors"] = self._donors
-        texts = (digest(episode.to_dict()) for episode in self._input)
+        if settings.cut_middle:
+            provenance["cut_middle"] = True
+        texts = [digest(episode.to_dict()) for episode in self._input]
+        if settings.steps is not None:
+            texts.append(repr(Selection.parse(settings.steps)))
         manifest = {
             "provenance": provenance,
             "shard": parse_shard(settings.shard),
@@ -137,7 +147,8 @@ class Design:
 
     def _prompts(self, limit: int | None, shard: str | None) -> StepPrompts:
         settings = self._settings
-        names = ("conditions", "plan", "guard_after", "keep_reasoning", "fit_window", "seed", "progress")
+        names = ["conditions", "plan", "guard_after", "keep_reasoning", "seed", "progress"]
+        names += ["steps", "fit_window", "cut_middle"]
         through = "reply" if Where.parse(settings.read).needs_reply else "action" if settings.behaviour else "prompt"
         options = {name: getattr(settings, name) for name in names} | {"donors": self._donors}
         return step_prompts(
@@ -165,8 +176,8 @@ class Design:
                 skipped.append(replace(entry, reason="; ".join(entry.notes)))
                 warn(f"left out episode {name}: {skipped[-1].reason}")
                 continue
-            numbers = table["prompt"].tolist()
-            firsts = [numbers.index(number) for number in range(max(numbers) + 1)]
+            numbers, places = np.unique(table["prompt"], return_index=True)
+            firsts = places[numbers >= 0].tolist()
             found[name] = Replayed(entry, by_episode[name], firsts, rows, digests[name])
         return found
 
@@ -193,5 +204,8 @@ def _compared_rows(table: pd.DataFrame) -> tuple[list[Row], list[str]]:
     measured = {*kept["condition"][after_plan]}
     unread = [name for name in table["condition"][after_plan & table["changed"]].unique() if name not in measured]
     kept = kept[kept["condition"].isin([ORIGINAL, *measured] if measured else [])]
-    rows = kept[["condition", "step", "offset", "tokens", "text", "prompt", "pair"]].to_dict("records")
+    columns = ["condition", "step", "offset", "tokens", "text", "prompt", "pair"] + ["steps_cut"] * (
+        "steps_cut" in kept
+    )
+    rows = kept[columns].to_dict("records")
     return [row | {"pair": None if row["pair"] < 0 else row["pair"]} for row in rows], unread

@@ -17,6 +17,7 @@ from planlens.layers import Layers
 from planlens.models.load import ModelLike, load_model
 from planlens.pairing import all_distances, cosine_distance
 from planlens.primitives.measurement import Measured
+from planlens.prompts.selection import Steps
 from planlens.prompts.where import Place
 from planlens.storage.folder import Folder
 from planlens.storage.parts import Part, Parts
@@ -35,7 +36,9 @@ def replay(
     read: Place = "last",
     behaviour: bool = False,
     keep_reasoning: bool = False,
+    steps: Steps = None,
     fit_window: bool = False,
+    cut_middle: bool = False,
     limit: int | None = None,
     shard: str | None = None,
     seed: int = 0,
@@ -49,7 +52,7 @@ def replay(
     Args:
         model: What `load_model` gives or takes.
         episodes: What `read_episodes` gives or takes.
-        conditions, plan, guard_after, keep_reasoning, fit_window, limit, seed: As in `step_prompts`.
+        conditions, plan, guard_after, keep_reasoning, steps, fit_window, cut_middle, limit, seed: As in `step_prompts`.
         layers, site, read: As in `capture`.
         behaviour: Also score the recorded actions, for `run.behaviour`.
         shard: `"I/N"` runs every Nth episode, for `merge_runs`. I may count from 0 or from 1.

@@ -72,7 +72,7 @@ class Run(Result):
                 measures = _from_states(part, pairs)
             measures["distance"] = part.array("distances")[kept]
             tables.append(self._distances(entry, pairs, measures))
-        return _stacked(tables, _SIGNAL)
+        return _stacked(tables, _SIGNAL + self._cut_columns)
 
     def compare(self, a: str, b: str) -> pd.DataFrame:
         """A table like `signal` for any two conditions, such as `compare("filler", "strip")`.
@@ -89,7 +89,7 @@ class Run(Result):
                 tables.append(self._distances(entry, pairs, _from_states(part, pairs)))
         if not tables:
             raise PlanlensError(f"{a} and {b} differ in no token of any step that both have: compare others")
-        return _stacked(tables, _SIGNAL).assign(condition=f"{a} vs {b}")
+        return _stacked(tables, _SIGNAL + self._cut_columns).assign(condition=f"{a} vs {b}")
 
     def activations(self, condition: str = ORIGINAL, layers: Layers = None) -> Activations:
         """The states under one condition: a row for each step, labelled with its episode's fields."""
@@ -100,7 +100,7 @@ class Run(Result):
         for entry, part in self._each():
             if rows := [row for row in part.header["rows"] if row["condition"] == condition]:
                 values.append(part.array("states")[np.ix_([row["prompt"] for row in rows], columns)])
-                own = ("step", "offset", "condition", "tokens", "text")
+                own = ("step", "offset", "condition", "tokens", "text", *self._cut_columns)
                 labels += [{"episode": entry["id"]} | {k: row[k] for k in own} | entry["fields"] for row in rows]
         return Activations(np.concatenate(values), labels, picked, self.provenance["site"], self.provenance)
 
@@ -121,7 +121,7 @@ class Run(Result):
                 for row in part.header["rows"]
                 if row["condition"] != ORIGINAL and row["action_tokens"]
             ]
-        return pd.DataFrame(lines, columns=_BEHAVIOUR)
+        return pd.DataFrame(lines, columns=_BEHAVIOUR + self._cut_columns)
 
     @cached_property
     def noise_floor(self) -> pd.DataFrame:
@@ -186,6 +186,10 @@ class Run(Result):
             self._write(folder)
 
     @property
+    def _cut_columns(self) -> list[str]:
+        return ["steps_cut"] if self.provenance.get("cut_middle") else []
+
+    @property
     def _may_be_outdated(self) -> bool:
         has_replies = self.provenance["behaviour"] or self.provenance["read"].startswith("reply")
         as_text = any("given as text" in note for entry in self._manifest["episodes"] for note in entry["notes"])
@@ -210,7 +214,7 @@ class Run(Result):
 
     def _distances(self, entry: dict[str, Any], pairs: list[Any], measures: Mapping[str, np.ndarray]) -> pd.DataFrame:
         rows = [
-            {key: b[key] for key in ("step", "offset", "condition")}
+            {key: b[key] for key in ("step", "offset", "condition", *self._cut_columns)}
             | {"token_difference": b["tokens"] - a["tokens"]}
             | _labels(entry)
             for a, b in pairs
