@@ -32,6 +32,6 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 # Needs the test data, and an otherwise idle machine. The first table is replay beside other scripts and the floor.
-BENCHMARKS ?= replay_speed scaling long_episode agent_prefill causal patch_sweep companion_overhead audit_estimate reading probe_sweep memory
+BENCHMARKS ?= replay_speed scaling preparation long_episode agent_prefill causal patch_sweep companion_overhead audit_estimate reading probe_sweep memory
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do echo; echo $$name; $(BIN)/python benchmarks/$$name.py || exit; done

@@ -22,7 +22,7 @@ def lengthened(episode: pl.Episode, steps: int) -> pl.Episode:
 
 def main() -> None:
     warnings.simplefilter("ignore", pl.PlanlensWarning)
-    episode, donor = common.twenty_step_episodes()[:2]
+    episode, donor = [e for e in common.alfworld() if len(e.steps) == 20 and e.plan][:2]
     lines = []
     for name, file in TEMPLATES.items():
         model = pl.load_model(common.MODEL, template=file and common.DATA / "chat-templates" / file, lazy=True)
@@ -30,7 +30,7 @@ def main() -> None:
         seconds = {}
         for steps in (20, 20, 200, 2000):  # the first run warms up
             start = time.process_time()
-            pl.dry_run(model, [lengthened(episode, steps), donor], limit=1, progress=False)
+            pl.dry_run(model, [lengthened(episode, steps), lengthened(donor, 20)], limit=1, progress=False)
             seconds[steps] = time.process_time() - start
         line = {f"{steps} steps, s": value for steps, value in seconds.items()}
         ratios = {"200 / 20": seconds[200] / seconds[20], "2000 / 200": seconds[2000] / seconds[200]}

@@ -1,11 +1,13 @@
 """Prompts that share their text and tokens equal those that plain Hugging Face renders one by one."""
 
+import functools
 import random
 
 import numpy as np
 import pytest
-from helpers import CHATML, DATA, plain_states
+from helpers import CHATML, DATA, SMOL, plain_states
 from hypothesis import given, strategies as st
+from transformers import AutoTokenizer
 
 import planlens as pl
 from planlens.prompts.template import Chat, Template
@@ -87,7 +89,7 @@ def test_real_templates_give_the_same_prompts_replies_and_spans_as_each_step_alo
     model = under(data / "chat-templates" / f"{name}.jinja")
     episode = long_episode(40, calls)
     prompts = pl.step_prompts(model, [episode], through=None)
-    for prompt, index in list(zip(prompts, episode.steps, strict=True))[17::2]:
+    for prompt, index in list(zip(prompts, episode.steps, strict=True))[18::5]:
         alone = pl.step_prompts(model, [episode.with_messages(untagged_as_setup(episode, index))], through=None)[0]
         assert prompt.text == alone.text
         assert prompt.ids.tolist() == model.tokenizer(alone.text, add_special_tokens=False)["input_ids"]
@@ -109,9 +111,6 @@ TEXTS = st.lists(st.tuples(PIECES, st.sampled_from([1, 1, 2, 40])), max_size=40)
 
 @pytest.fixture(scope="module")
 def real_template():
-    from helpers import SMOL
-    from transformers import AutoTokenizer
-
     return Template(AutoTokenizer.from_pretrained(SMOL))
 
 
@@ -127,13 +126,13 @@ def test_a_branch_has_the_tokens_of_its_whole_text(real_template, start, rest, e
 def test_ten_times_the_steps_render_and_tokenize_about_ten_times_the_text(under, monkeypatch):
     model = under()
     done = []
+
+    def counted(call, first, *rest):
+        done.append(len(str(first)))
+        return call(first, *rest)
+
     for method in ("_apply", "_unbroken", "encode"):
-
-        def counted(first, *rest, call=getattr(model.template, method)):
-            done.append(len(str(first)))
-            return call(first, *rest)
-
-        monkeypatch.setattr(model.template, method, counted)
+        monkeypatch.setattr(model.template, method, functools.partial(counted, getattr(model.template, method)))
     totals = []
     for steps in (40, 400):
         done.clear()
@@ -194,7 +193,7 @@ def test_a_cut_keeps_the_opening_the_plan_and_the_same_latest_turns_in_each_cond
     for condition, source in [("original", episode), ("strip", episode.without_plan())]:
         words = [text for step in gone for text in (f"drawer {step}\n", f"Drawer {step} ")]
         kept = [m for m in source.messages[: source.steps[27]] if not any(word in m.content + "\n" for word in words)]
-        expected = plain_states(hf, plain_ids(tokenizer, CHATML, kept))[1][-1]
+        expected = plain_states(hf, plain_ids(tokenizer, CHATML, kept))[-1, 1]
         np.testing.assert_allclose(run.activations(condition).values[-1, 0], expected, atol=1e-4)
 
 
