@@ -125,6 +125,7 @@ class Anatomy:
             "forward_options": self.forward_options,
             "heads": getattr(text, "num_attention_heads", 1),
             "normed": self.inner["attn_out"] == "post_attention_layernorm",
+            "write_scale": 1.0,
             "places": self._places,
             "embed": self.embed,
             "blocks": self.blocks,

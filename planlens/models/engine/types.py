@@ -36,6 +36,7 @@ class Setup(TypedDict):
     heads: int
     normed: bool  # whether attention's output is normed before it is added to the residual
     places: dict[Tap, tuple[str, str]]  # a module's dotted path, and "input" or "output"
+    write_scale: float  # multiplies the output of attention and of the MLP before it is added to the residual
     embed: str  # this and the next three are dotted paths
     blocks: str
     final_norm: str

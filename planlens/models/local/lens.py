@@ -6,7 +6,6 @@ Passes go through the untouched model unless they need the bridge: for a hook na
 own hooks or weight changes on it, or because a bridge is all that we were given.
 """
 
-import contextlib
 import copy
 import functools
 import re
@@ -23,14 +22,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from planlens.errors import PlanlensError
 from planlens.layers import EMBED, FINAL_NORM, Layer
 from planlens.models import selfcheck
-from planlens.models.engine.jobs import FINAL, SITES
-from planlens.models.engine.shipped import editing, finishing
-from planlens.models.engine.types import Batch, Forward, Generated, Job, Keywords, PassOutput, Result, Step, Stream, Tap
+from planlens.models.engine.jobs import SITES
+from planlens.models.engine.types import Forward, Job, Result, Step, Tap
 from planlens.models.local import internals
-from planlens.models.local.hooks import Attach, See, attach_to, only_at
+from planlens.models.local.hooked import TRY_NNSIGHT, HookedModel, hooked
+from planlens.models.local.hooks import Attach, See
 from planlens.models.local.internals import has_user_hooks
-from planlens.models.local.long_past import need_only
-from planlens.models.local.model import LocalModel, fingerprint
+from planlens.models.local.model import fingerprint
 
 _HOOK_NAMES = {
     "resid": "blocks.{layer}.hook_out",
@@ -40,14 +38,9 @@ _HOOK_NAMES = {
     EMBED: "blocks.0.hook_in",
     FINAL_NORM: "ln_final.hook_out",
 }
-_TRY_NNSIGHT = 'load it with backend="nnsight" (--backend nnsight)'
 
 
-class _AllRead(Exception):
-    """Ends a pass once the last tap has been read."""
-
-
-class LensModel(LocalModel):
+class LensModel(HookedModel):
     backend = "transformer_lens"
     _wrapped: TransformerBridge
 
@@ -122,33 +115,15 @@ class LensModel(LocalModel):
             try:
                 seen = self._execute(job, self._bridge_forward(job))[0]
             except (RuntimeError, TypeError, ValueError) as error:
-                raise PlanlensError(f"TransformerLens cannot run {self.name} ({error}): {_TRY_NNSIGHT}") from error
+                raise PlanlensError(f"TransformerLens cannot run {self.name} ({error}): {TRY_NNSIGHT}") from error
             if not selfcheck.agree(seen["states"], [results[1]["states"][i] for i in kept], self._dtype):
-                raise PlanlensError(f"TransformerLens and Hugging Face disagree on {self.name}: {_TRY_NNSIGHT}")
+                raise PlanlensError(f"TransformerLens and Hugging Face disagree on {self.name}: {TRY_NNSIGHT}")
         return results
 
     def _forward(self, job: Job) -> Forward:
         if self._through_bridge(job["stops"]):
             return self._bridge_forward(job)
-        forward = _hooked(*self._hookable(job["stops"]), job, lambda tap, step, value: value[0, step["picks"]])
-        last = job["stops"][-1][1]
-        if (
-            not (self.takes_masks() and self._anatomy.mlp)
-            or last == EMBED
-            or any(edit["call"] for edit in job["edits"])
-        ):
-            return forward
-        block = f"{self._anatomy.blocks}.{self.n_layers - 1 if last == FINAL_NORM else last}"
-
-        def trimmed(step: Step, inputs: Keywords) -> PassOutput:
-            """No block follows the last of a pass, so only the rows that are read need its attention and MLP."""
-            rows = torch.cat([step["picks"], step["score_picks"], torch.tensor([0])]).unique()  # never none
-            with contextlib.ExitStack() as hooks:
-                hooks.callback(attach_to(self._hf, block, "input", lambda _: need_only(inputs, rows)))
-                hooks.enter_context(only_at(self._hf, f"{block}.{self._anatomy.mlp}", rows))
-                return forward(step, inputs)
-
-        return trimmed
+        return super()._forward(job)
 
     def _hookable(self, taps: list[Tap]) -> tuple[PreTrainedModel, Attach]:
         if self._through_bridge(taps):
@@ -168,12 +143,12 @@ class LensModel(LocalModel):
                 return _by_position(job, step, rows, 0.0 if "pattern" in tap[0] else -torch.inf)
             return rows.flatten(1) if tap[0] == "heads" else rows
 
-        return _hooked(self._wrapped.original_model, self._attach_to_bridge, job, pick)
+        return hooked(self._wrapped.original_model, self._attach_to_bridge, job, pick)
 
     def _attach_to_bridge(self, tap: Tap, see: See) -> Callable[[], None]:
         name = _hook_name(tap)
         if name not in self._wrapped.hook_dict:
-            raise PlanlensError(f"{self.name} has no hook {name!r}: {_TRY_NNSIGHT}, or read another site")
+            raise PlanlensError(f"{self.name} has no hook {name!r}: {TRY_NNSIGHT}, or read another site")
         point = self._wrapped.hook_dict[name]
         handle = point.add_hook(lambda value, hook: see(value))
         return functools.partial(internals.remove_lens_hook, point, handle)
@@ -200,58 +175,6 @@ class LensModel(LocalModel):
                 raise PlanlensError(f"the hook {name!r} has no row for each token: read another")
             self._axes[name] = axes
         return self._axes[name]
-
-    def _decode(self, batch: Batch) -> Generated:
-        setup = self._setup
-        model, attach = self._hookable(batch["stops"])
-        states: list[Tensor] = []
-        finite: list[Tensor] = []  # one for each step so far
-
-        def see(stop: Tap, value: Stream) -> Stream | None:
-            new = editing.edited(value, editing.decoding_edits(batch, stop, len(finite), value.shape[1]))
-            if stop == batch["tap"]:
-                states.append((value if new is None else new)[:, -1].flatten(1).clone())
-            return new
-
-        def sample(raw: Stream) -> Stream:
-            draws = batch["draws"][:, len(finite)]
-            finite.append(finishing.can_choose(raw, setup))
-            return finishing.force_sample(raw, setup, batch["temperature"], draws)
-
-        with contextlib.ExitStack() as hooks:
-            for stop in batch["stops"]:
-                hooks.callback(attach(stop, functools.partial(see, stop)))
-            hooks.callback(attach_to(model, self._anatomy.unembed, "output", sample))
-            inputs = {"input_ids": batch["ids"].to(self._device), "attention_mask": batch["mask"].to(self._device)}
-            return {"ids": model.generate(**inputs, **batch["options"]), "states": states, "finite": finite}
-
-
-def _hooked(model: nn.Module, attach: Attach, job: Job, pick: Callable[[Tap, Step, Tensor], Tensor]) -> Forward:
-    """A forward for the kernel that edits and reads with hooks, and ends as soon as it has read all it needs."""
-    needed = {*job["taps"]} | {*job["stops"]} & {FINAL} | {edit["stop"] for edit in job["edits"] if edit["call"]}
-
-    def forward(step: Step, inputs: Keywords) -> PassOutput:
-        read: dict[Tap, Tensor] = {}
-        finals = []
-
-        def see(stop: Tap, value: Stream) -> Stream | None:
-            seen, new = editing.at_stop(step, stop, value)
-            if stop == FINAL:
-                finals.append(seen[0, step["score_picks"]])
-            if stop in needed:
-                read[stop] = pick(stop, step, seen) if stop in job["taps"] else seen
-            if len(read) == len(needed):
-                raise _AllRead
-            return new
-
-        with contextlib.ExitStack() as hooks, contextlib.suppress(_AllRead):
-            for stop in job["stops"]:
-                hooks.callback(attach(stop, functools.partial(see, stop)))
-            model(**inputs)
-            raise PlanlensError(f"a pass of this model never reached all of {job['stops']}: {_TRY_NNSIGHT}")
-        return [read[tap] for tap in job["taps"]], next(iter(finals), None), inputs.get("past_key_values")
-
-    return forward
 
 
 def _by_position(job: Job, step: Step, rows: Float[Tensor, "read ... key"], fill: float) -> Tensor:
@@ -283,5 +206,5 @@ def _bridge_on_twin(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, 
             twin, type(model).__name__, hf_config=twin.config, tokenizer=copy.deepcopy(tokenizer), model_name=name
         )
     except Exception as error:
-        raise PlanlensError(f"TransformerLens cannot wrap {name} ({error}): {_TRY_NNSIGHT}") from error
+        raise PlanlensError(f"TransformerLens cannot wrap {name} ({error}): {TRY_NNSIGHT}") from error
     return bridge.eval()

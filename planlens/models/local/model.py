@@ -5,7 +5,7 @@ import functools
 import re
 import uuid
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,6 +54,7 @@ _GPU_CHUNK = 2048
 
 class LocalModel(Model):
     _hf: "PreTrainedModel"
+    _stored: Mapping[str, str] = {}  # for the provenance: how the weights are kept, if not as they are used
 
     def __init__(
         self, name: str, config: PretrainedConfig, template: Template, chunk: int | None, load: Callable[[], nn.Module]
@@ -107,6 +108,7 @@ class LocalModel(Model):
             "weights": weights_digest(self._active(), self.name, self.revision),
             # What a hook does cannot be known, so results made under one never match another run's.
             "hooks": uuid.uuid4().hex if has_user_hooks(self._modules()) else None,
+            **self._stored,
         }
 
     @contextlib.contextmanager
@@ -169,8 +171,8 @@ class LocalModel(Model):
             sharing = "none"
             warn("the model has hooks on it, so each prompt runs whole and alone, as a hook expects: slower")
         cache = held = None
-        for batch, job, path in _jobs(trees, reading, sharing, chunk, self._chunk is None):
-            forward = _reporting(self._forward(job), progress, sum(map(len, batch)) / len(job["passes"]))
+        for batch, job, path in jobs_of(trees, reading, sharing, chunk, self._chunk is None):
+            forward = reporting(self._forward(job), progress, sum(map(len, batch)) / len(job["passes"]))
             result, cache, held = self._execute(job, forward, cache, held)
             if len(path):
                 kernel.keep_in_cache(cache, held, torch.from_numpy(path))
@@ -248,10 +250,10 @@ class LocalModel(Model):
 
     def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
         chunk = self._chunk or (_GPU_CHUNK if torch.cuda.is_available() else _CPU_CHUNK)
-        return ([job] for _, job, _ in _jobs(trees, reading, self._sharing, chunk, self._chunk is None))
+        return ([job] for _, job, _ in jobs_of(trees, reading, self._sharing, chunk, self._chunk is None))
 
 
-def _jobs(
+def jobs_of(
     trees: Iterable[Tree], reading: Reading, sharing: Sharing, chunk: int, adapts: bool
 ) -> Iterator[tuple[list[Tree], Job, np.ndarray]]:
     """Each batch, its job, and the nodes to leave in the cache.
@@ -287,13 +289,13 @@ def _matched(
     return torch.tensor([bool(until.search(text)) for text in texts], device=ids.device)
 
 
-def _reporting(forward: Forward, progress: Progress, tokens: float) -> Forward:
-    def reporting(step: Step, inputs: Keywords) -> PassOutput:
+def reporting(forward: Forward, progress: Progress, tokens: float) -> Forward:
+    def reported(step: Step, inputs: Keywords) -> PassOutput:
         output = forward(step, inputs)
         progress(tokens)
         return output
 
-    return reporting
+    return reported
 
 
 def weights_digest(model: nn.Module, name: str, revision: str | None = None) -> str:

@@ -16,7 +16,20 @@ if TYPE_CHECKING:
     from transformers import DynamicCache
 
     from planlens.models.engine.memory import Visit
-    from planlens.models.engine.types import Edit, Forward, Job, Keywords, Masker, Masks, Nodes, Result, Setup, Step
+    from planlens.models.engine.types import (
+        Edit,
+        Forward,
+        Job,
+        Keywords,
+        Masker,
+        Masks,
+        Nodes,
+        Result,
+        Setup,
+        Step,
+        Stream,
+        Tap,
+    )
 
 
 def run_job(
@@ -87,6 +100,24 @@ def make_step(job: Job, nodes: Nodes, keys: Nodes, read: Nodes, scored: Nodes, k
         "restore": {},
         "keeps_cache": keeps_cache,
     }
+
+
+def as_stream(setup: Setup, stop: Tap, value: Tensor, rows: int) -> Stream:
+    """A module's value as its site is defined: `[row, position, width]`, and scaled as the block scales it."""
+    if value.dim() == 2:  # Llama 4's experts flatten their output
+        value = value.unflatten(0, (rows, -1))
+    if stop[0] in ("attn_out", "mlp_out") and setup["write_scale"] != 1:
+        return value.to(torch.promote_types(value.dtype, torch.float32)) * setup["write_scale"]
+    return value
+
+
+def as_module_value(setup: Setup, stop: Tap, stream: Stream | None, value: Tensor) -> Tensor | None:
+    """The inverse of `as_stream`: what the model is to go on with in place of `value`."""
+    if stream is None:
+        return None
+    if stop[0] in ("attn_out", "mlp_out") and setup["write_scale"] != 1:
+        stream = stream / setup["write_scale"]
+    return stream.to(value.dtype).reshape(value.shape)
 
 
 def among(marked: Nodes, nodes: Nodes) -> Tensor:
