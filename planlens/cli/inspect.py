@@ -14,10 +14,10 @@ from typer import Argument, Option
 import planlens as pl
 from planlens.cli.shared import Files, Format, GuardAfter, KeepReasoning, Plan, Text, episodes_from
 from planlens.episodes.account import Tally
-from planlens.episodes.episode import Episode
+from planlens.episodes.episode import Episode, Message
 from planlens.episodes.io import write_episodes
 from planlens.episodes.plans import describe_plan, mark_plan, move_plan_to_guard, parse_choice
-from planlens.episodes.turns import turns_of
+from planlens.episodes.turns import action_of
 from planlens.errors import PlanlensError, warn
 
 
@@ -67,7 +67,8 @@ def inspect(
     print("\n".join(details[0]) if len(lines) == 1 else "--episode ID shows an episode's steps.")
     for text in _account(tallies):
         print(_one_line(text, 400))
-    print(f"{len(lines)} episodes, of which {sum(not line['problem'] for line in lines)} can be replayed.")
+    count = "1 episode" if len(lines) == 1 else f"{len(lines)} episodes"
+    print(f"{count}, of which {sum(not line['problem'] for line in lines)} can be replayed.")
 
 
 def convert(
@@ -123,12 +124,13 @@ def _describe(
         except PlanlensError as error:
             problem = problem or str(error)
         if model.window and max(tokens, default=0) > model.window:
-            problem = problem or f"its last steps pass the window of {model.window} tokens: use --fit-window"
+            cure = "use --fit-window or --cut-middle"
+            problem = problem or f"its last steps pass the window of {model.window} tokens: {cure}"
     details = []
-    for step, turn in enumerate(turns_of(episode) if detailed else []):
+    for step, index in enumerate(episode.steps if detailed else []):
         facts = [f"{offsets[step]:+d}"] if offsets else []
         facts += [f"{tokens[step]} tokens"] if tokens else []
-        details.append(f"  {', '.join([f'step {step}', *facts])}: {_one_line(turn.action, 100)}")
+        details.append(f"  {', '.join([f'step {step}', *facts])}: {_one_line(_done_in(episode.messages[index]), 100)}")
     tally = episode._account.tally
     return {
         "id": episode.id,
@@ -143,6 +145,16 @@ def _describe(
         "problem": problem,
         "details": details,
     } | ({} if model is None else {"tokens": tokens})
+
+
+def _done_in(step: Message) -> str:
+    """The step's action. The tools' names come first, since the line may be cut."""
+    if not step.tool_calls or step.ranges("action"):
+        return action_of(step)
+    functions = [call["function"] for call in step.tool_calls]
+    names = ", ".join(function["name"] for function in functions)
+    arguments = " ".join(json.dumps(function["arguments"], ensure_ascii=False) for function in functions)
+    return f"{names} {arguments}"
 
 
 def _account(tallies: list[Tally | None]) -> list[str]:
