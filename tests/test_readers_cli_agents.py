@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import zstandard
 
 import planlens as pl
+from planlens.cli.inspect import inspect
 from planlens.episodes.parts import parts_of, without
 
 pytestmark = pytest.mark.filterwarnings("ignore::planlens.errors.PlanlensWarning")
@@ -273,6 +275,12 @@ def test_a_plan_that_only_the_result_holds_is_found(read):
     assert outline(episode.without_plan()) == ["task", "*done"]
 
 
+def test_the_risk_that_openhands_adds_to_a_call_is_no_part_of_the_plan():
+    tracker = {"name": "task_tracker", "arguments": {"task_list": [{"title": "Dig"}], "security_risk": "LOW"}}
+    messages = [{"role": "user", "content": "task"}, {"role": "assistant", "content": "", "tool_calls": [tracker]}]
+    assert pl.read_episodes([messages])[0].plan == "Dig"
+
+
 def test_a_checklist_beside_an_action_goes_without_the_action():
     episode = planned([use("c", path="a.txt", task_progress="- [ ] dig")], [use("d")])
     parts = {part.kind: part for part in parts_of(episode) if part.index == 1}
@@ -431,3 +439,81 @@ def test_copilot_joins_chunks_and_keeps_subagents_rewinds_and_compactions_apart(
         ["look", "*found"],
     ]
     assert [episode.task for episode in episodes] == ["task", "task", "look"]
+
+
+def test_a_message_id_that_a_gateway_reuses_joins_no_separate_responses(read):
+    lines = [
+        user("u", None, "task"),
+        reply("a", "u", use("c"), id="m"),
+        result("r", "a", "c", "seen"),
+        reply("b", "r", use("d")),
+        result("s", "b", "d", "more"),
+        reply("c0", "s", "nearly", id="m"),
+        reply("c1", "c0", use("e"), id="m", requestId="one"),
+        result("t", "c1", "e", "all"),
+        user("v", "t", "go on"),
+        reply("d", "v", use("f"), id="m", requestId="two"),
+        result("w", "d", "f", "last"),
+        reply("end", "w", "done", id="m", requestId="three"),
+    ]
+    assert outlines(read(lines)) == [[*OPENED, "*d", "more", "*nearly+e", "all", "go on", "*f", "last", "*done"]]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.json*"])
+def test_results_saved_beside_a_session_are_no_episodes(tmp_path, pattern):
+    (tmp_path / "s.jsonl").write_text("\n".join(map(json.dumps, OPENING)))
+    quoted = [{"role": "user", "content": "quoted"}, {"role": "assistant", "content": "chat"}]
+    for name, content in [("tool-results/c.json", quoted), ("subagents/agent-a.meta.json", {"agentType": "Plan"})]:
+        path = tmp_path / "s" / name
+        path.parent.mkdir(parents=True)
+        path.write_text(json.dumps(content))
+    episodes = pl.read_episodes(tmp_path / pattern)
+    assert outlines(episodes) == [OPENED]
+    assert not episodes.unreadable
+
+
+def test_what_a_codex_subagent_inherited_holds_no_step(read):
+    header = wrapped("session_meta", id="child", subagent_history_start_ordinal=4)
+    lines = [header, HEADER, said("user", "task"), said("assistant", "parent"), said("user", "help"), called("c")]
+    (episode,) = read([line | {"ordinal": ordinal} for ordinal, line in enumerate(lines)])
+    assert episode.id == "child"
+    assert outline(episode) == ["task", "parent", "help", "*c"]
+
+
+def test_a_subagents_mark_past_the_end_of_its_rollout_is_noted(read):
+    header = wrapped("session_meta", id="child", subagent_history_start_ordinal=3)
+    lines = [header, said("user", "task"), said("assistant", "done")]
+    (episode,) = read([line | {"ordinal": ordinal} for ordinal, line in enumerate(lines)])
+    assert outline(episode) == ["task", "*done"]
+    assert "may be the parent's" in episode._account.doubts[0]
+
+
+def test_a_codex_fork_says_that_its_start_is_in_another_file(read):
+    header = wrapped("session_meta", id="fork", history_base={"thread_id": "s", "end_ordinal_exclusive": 9})
+    (episode,) = read([header, said("user", "go on"), said("assistant", "done")])
+    assert "start of the conversation" in episode._account.lacks
+
+
+def test_a_rollout_packed_with_zstandard(tmp_path):
+    text = "\n".join(map(json.dumps, [HEADER, said("user", "task"), called("c"), returned("c", "seen")]))
+    path = tmp_path / "rollout.jsonl.zst"
+    path.write_bytes(zstandard.compress(text.encode()))
+    assert outlines(pl.read_episodes(path)) == [["rules", *OPENED]]
+    path.write_bytes(zstandard.FRAME_HEADER + b"\xff" * 50)
+    with pytest.raises(pl.PlanlensError, match="cannot be unpacked"):
+        pl.read_episodes(path)
+
+
+def test_the_headless_output_of_gemini_cli_is_refused_with_the_cure(read):
+    chunks = [{"type": "message", "role": "assistant", "content": text, "delta": True} for text in ("do", "ne")]
+    prompt = {"type": "message", "role": "user", "content": "task"}
+    with pytest.raises(pl.PlanlensError, match="session file"):
+        read([{"type": "init", "session_id": "s", "model": "m"}, prompt, *chunks])
+
+
+def test_inspect_names_a_steps_tools_before_their_long_arguments(tmp_path, capsys):
+    calls = [reply("a", "u", use("c", "Grep", pattern="radish " * 40), id="m"), reply("b", "a", use("d"), id="m")]
+    path = tmp_path / "log.jsonl"
+    path.write_text("\n".join(map(json.dumps, [user("u", None, "task"), *calls])))
+    inspect([path])
+    assert 'step 0: Grep, Read {"pattern": "radish' in capsys.readouterr().out

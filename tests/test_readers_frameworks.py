@@ -337,7 +337,7 @@ def test_folders_with_one_event_a_file(tmp_path):
 def test_the_tau2_agent_does_not_see_the_users_calls(read):
     def simulation(id, task_id, request):
         messages = [
-            {"role": "assistant", "content": "Hello.", "cost": 0.0},
+            {"role": "Assistant", "content": "Hello.", "cost": 0.0},
             {"role": "user", "content": request},
             {"role": "assistant", "content": "Check the tap.", "cost": 0.0},
             {"role": "user", "content": None, "tool_calls": [{"id": "u", "name": "look", "requestor": "user"}]},

@@ -372,6 +372,12 @@ def test_a_structured_answer_stays_the_text_that_the_model_wrote(answer):
     assert episode.messages[-1].content == answer
 
 
+def test_a_time_that_orders_nothing_is_refused(tmp_path):
+    path = write(tmp_path / "trace.json", [generation(0, *REQUESTS[0], startTime=float("nan"))])
+    with pytest.raises(pl.PlanlensError, match="cannot read the time"):
+        pl.read_episodes(path)
+
+
 def test_what_the_log_lacks_is_said():
     (episode,), _ = read(trace([(prompt[1:], reply) for prompt, reply in REQUESTS]))
     assert episode._account.lacks == ("system prompt", "tool definitions")
@@ -401,3 +407,98 @@ WHOLE = indexed_span(*REQUESTS[2])[0]
 def test_a_trace_without_its_messages_is_refused_with_the_cure(record, message):
     with pytest.raises(pl.PlanlensError, match=message):
         pl.read_episodes(record)
+
+
+def jaeger(spans):
+    def tags(fields):
+        return [{"key": key, "type": "string", "value": value} for key, value in fields.items()]
+
+    def span(time, attributes, events):
+        logs = [{"fields": tags({"event": name} | fields)} for name, fields in events]
+        named = {"traceID": "ab", "spanID": f"{time:04x}", "operationName": "chat", "references": []}
+        return named | {"startTime": 1000 * time, "duration": 900, "tags": tags(attributes), "logs": logs}
+
+    process = {"tags": tags({"process.command_line": "python run_the_agent.py --task remove the second radish"})}
+    listed = [span(time, *parts) for time, parts in enumerate(spans)]
+    return [{"data": [{"traceID": "ab", "spans": listed, "processes": {"p1": process}}], "errors": None}]
+
+
+@pytest.mark.parametrize("convention", [parts_span, events_span, indexed_span, openinference_span])
+def test_a_trace_downloaded_from_jaeger(convention, tmp_path):
+    download = jaeger([convention(*request) for request in REQUESTS])
+    episodes, warned = read(write(tmp_path / "trace.json", download))
+    assert steps_of(episodes) == expected(REQUESTS)
+    assert warned == ""
+
+
+def phoenix_row(time, prompt, reply):
+    def message(raw):
+        calls = [
+            {"tool_call.id": i, "tool_call.function.name": n, "tool_call.function.arguments": a}
+            for i, n, a in functions(raw)
+        ]
+        return {f"message.{key}": value for key, value in (raw | {"tool_calls": calls}).items()}
+
+    return {
+        "name": "ChatCompletion",
+        "span_kind": "LLM",
+        "start_time": 1772442000000 + time,
+        "context.span_id": f"{time:04x}",
+        "context.trace_id": "ab",
+        "attributes.llm.input_messages": list(map(message, prompt)),
+        "attributes.llm.output_messages": [message(reply)],
+        "attributes.tool.name": None,
+    }
+
+
+def nested_span(time, prompt, reply):
+    def message(raw):
+        return {"message": raw | {"tool_calls": [{"tool_call": one} for one in raw.get("tool_calls", ())]}}
+
+    llm = {"input_messages": list(map(message, prompt)), "output_messages": [message(reply)]}
+    return console(time, {}) | {"attributes": {"llm": llm, "openinference": {"span": {"kind": "LLM"}}}}
+
+
+def child_span(time, prompt, reply):
+    named = {"trace_id": "ab", "timestamp": f"2026-03-02T09:00:{time:02}Z", "span_name": "step"}
+    child = named | {"span_id": f"c{time}", "span_attributes": openinference_span(prompt, reply)[0]}
+    return named | {"span_id": f"p{time}", "span_attributes": {}, "child_spans": [child]}
+
+
+@pytest.mark.parametrize("form", [phoenix_row, nested_span, child_span])
+def test_spans_as_stores_export_them(form, tmp_path):
+    spans = [form(time, *request) for time, request in enumerate(REQUESTS)]
+    failed = form(9, RUN[:2], DONE) | {"status_code": "ERROR", "child_spans": []}
+    episodes, warned = read(write(tmp_path / "spans.jsonl", [*spans, failed]))
+    assert steps_of(episodes) == expected(REQUESTS)
+    assert warned == ""
+
+
+def only_calls(*rows):
+    calls = [call(row)["tool_calls"][0] | {"type": "function"} for row in rows]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def test_a_response_that_later_prompts_list_call_by_call_is_one_step():
+    remark = {"role": "assistant", "content": "Both rows."}
+    reply = only_calls(1, 2) | remark
+    later = [SYSTEM, TASK, remark, only_calls(1), only_calls(2), result(1), result(2)]
+    (episode,), warned = read(trace([(RUN[:2], reply), (later, DONE)]))
+    assert steps_of([episode]) == expected([(RUN[:2], reply), ([SYSTEM, TASK, reply, result(1), result(2)], DONE)])
+    assert warned == ""
+
+
+def test_responses_that_repeat_a_call_and_its_id_stay_apart():
+    run = [SYSTEM, TASK, only_calls(1), result(1), only_calls(1), result(1), DONE]
+    requests = [(run[:index], run[index]) for index in (2, 4, 6)]
+    assert steps_of(read(trace(requests))[0]) == expected(requests)
+
+
+def test_calls_that_a_tracer_logs_as_text_are_calls():
+    texts = [json.dumps(only_calls(row)["tool_calls"]) for row in (1, 2)]
+    choices = [{"role": "assistant", "content": text, "finish_reason": "tool_calls"} for text in texts]
+    echoes = [{"role": "tool", "content": text} for text in texts]
+    later = [SYSTEM, TASK, echoes[0], result(1), echoes[1], result(2)]
+    (episode,), _ = read(trace([(RUN[:2], choices), (later, DONE)]))
+    assert view(episode.messages) == view([SYSTEM, TASK, only_calls(1, 2), result(1), result(2), DONE])
+    assert episode.steps == [2, 5]

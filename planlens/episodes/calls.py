@@ -18,7 +18,7 @@ _CHECKLIST = "task_progress"  # Cline's, on any call
 _PLAN_FILE = re.compile(r"\.claude[/\\]plans[/\\][^/\\]+\.md$")
 _FILE_TEXTS = ("content", "old_string", "new_string")
 _PATHS = ("planFilePath", "plan_path", "plan_filename")
-_NOT_PROSE = ("status", "id", "priority", "command", "type", "operation", "allowedPrompts", *_PATHS)
+_NOT_PROSE = ("status", "id", "priority", "command", "type", "operation", "allowedPrompts", "security_risk", *_PATHS)
 _QUOTES: tuple[Callable[[str], str], ...] = (
     str,
     lambda text: repr(text)[1:-1],

@@ -109,7 +109,13 @@ def _blocks(path: Path) -> Generator[str, None, None]:
 
 
 def _unpacked(file: io.BufferedReader, path: Path) -> Iterator[bytes]:
-    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    import zstandard
+
+    stream: Any = file
+    if file.peek(2).startswith(b"\x1f\x8b"):
+        stream = gzip.GzipFile(fileobj=file)
+    elif file.peek(4).startswith(zstandard.FRAME_HEADER):  # as Codex packs its older rollouts
+        stream = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True, closefd=False)
     growth = Growth(path)
     try:
         while chunk := stream.read1(_BLOCK):
@@ -118,6 +124,8 @@ def _unpacked(file: io.BufferedReader, path: Path) -> Iterator[bytes]:
             yield chunk
     except EOFError:
         warn(f"{path} is cut off inside its compression, so only what comes before that is read")
+    except zstandard.ZstdError as error:
+        raise PlanlensError(f"{path} cannot be unpacked ({error}): check that it is a whole file") from None
 
 
 def _joined(text: str, blocks: Iterator[str], place: object, enough: float = float("inf")) -> str:

@@ -109,6 +109,7 @@ def _path_records(name: str) -> Iterator[Record]:
         return
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))] if is_pattern else [path]
     files = list(dict.fromkeys(file for match in matches for file in _files_in(match)))
+    files = list(filterfalse(_is_beside_a_session, files))
     if not files:
         raise PlanlensError(
             f"{name}: no such file" if is_pattern else f"{name} holds no file: give the folder with your logs"
@@ -141,6 +142,13 @@ def _files_in(path: Path) -> list[Path]:
     return [file for child in inner for file in _files_in(child)]
 
 
+def _is_beside_a_session(file: Path) -> bool:
+    """Claude Code keeps long results and subagents' settings beside a session. A result may quote a conversation."""
+    is_settings = file.name.startswith("agent-") and file.name.endswith(".meta.json")
+    session = file.parent.parent
+    return is_settings or (file.parent.name == "tool-results" and Path(f"{session}.jsonl").is_file())
+
+
 def _file(path: Path) -> Iterator[Record]:
     def each() -> Iterator[tuple[str, Any]]:
         if is_archive(path):
@@ -151,7 +159,7 @@ def _file(path: Path) -> Iterator[Record]:
             for line, value in file_records(path):
                 yield str(path) if isinstance(value, str) else f"{path}, line {line}", value
 
-    stem, count = Path(path.name.removesuffix(".gz")).stem, 0
+    stem, count = Path(path.name.removesuffix(".gz").removesuffix(".zst")).stem, 0
     found = (Record(place, stem, _rows_of(value) or value) for place, value in each())
     for place, _, value, _ in _with_messages_gathered(_with_events_gathered(found, path), stem):
         # A list of episodes names them as JSON Lines would.

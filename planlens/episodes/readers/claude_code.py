@@ -179,11 +179,7 @@ def _respond(line: Json, parent: Node) -> Node:
     if message.get("model") == "<synthetic>" or line.get("isApiErrorMessage"):
         leave_out(message, NO_RESPONSE)
         return parent
-    if message.get("id"):
-        node = tree.responses.get(message["id"])
-    else:
-        node = parent if parent.response and not parent.response.results else None
-    node = node or tree.add(parent, Entry("assistant", []))
+    node = _begun(line, parent) or tree.add(parent, Entry("assistant", []))
     response = node.entries[0]
     for block in blocks_of(message["content"]):
         if block not in response.blocks:
@@ -194,6 +190,22 @@ def _respond(line: Json, parent: Node) -> Node:
     tree.context.meta.setdefault("agent_model", message.get("model"))
     tree.tip = node
     return node
+
+
+def _begun(line: Json, parent: Node) -> Node | None:
+    """The response that this line is a further part of. Some gateways give one message id to several responses."""
+    if not line["message"].get("id"):
+        return parent if parent.response and not parent.response.results else None
+    node = parent.tree.responses.get(line["message"]["id"])
+    if node is None:
+        return None
+    request = node.entries[0].sources[0].get("requestId")
+    if request and line.get("requestId"):
+        return node if request == line["requestId"] else None
+    path = [] if node is parent else parent.path()
+    since = path[path.index(node) + 1 :] if node in path else []
+    has_ended = any(later.response or later.entries[0].is_prompt for later in since)
+    return None if has_ended else node
 
 
 def _tell(line: Json, parent: Node) -> Node:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from planlens.episodes.account import leave_out
-from planlens.episodes.episode import Episode
+from planlens.episodes.episode import Episode, with_doubt
 from planlens.episodes.events import at_event, is_log
 from planlens.episodes.readers import history
 from planlens.episodes.readers.history import BOOKKEEPING, Context, Entry, Json, blocks_of, call_block
@@ -15,6 +15,10 @@ _LINES = ("session_meta", "response_item", "event_msg", "turn_context", "compact
 _EXEC = ("thread.started", "turn.started", "item.started", "item.completed")
 _OLD_HEADER = {"id", "timestamp", "instructions", "git", "cwd", "model"}
 _NEW_REQUEST = ("turn_context", "task_started", "turn_started")
+_UNMARKED = (
+    "its header puts the subagent's first turn after the end of the file, as Codex does when it migrates a rollout, "
+    "so the first steps may be the parent's: check them with planlens inspect"
+)
 # User messages that Codex writes itself.
 _ADDED = re.compile(
     r"\s*(# AGENTS\.md instructions|<(\w+_(context|instructions|notification|plugins)|skill|turn_aborted"
@@ -54,7 +58,8 @@ def read(record: Any, default_id: str) -> list[Episode]:
     for index, line in enumerate(record):
         with at_event(record, index):
             rollout.add(line)
-    return history.episodes_of(rollout.contexts, "codex")
+    episodes = history.episodes_of(rollout.contexts, "codex")
+    return [with_doubt(episode, _UNMARKED) for episode in episodes] if rollout.own_from else episodes
 
 
 def _kind(line: Any) -> str:
@@ -81,12 +86,18 @@ def _marks_responses(lines: Sequence[Any]) -> bool:
     return len(marked) > 1 and all(marked)
 
 
+def _mark_copies(context: Context) -> None:
+    for entry in context.entries:
+        entry.is_copy = entry.role == "assistant"
+
+
 class _Rollout:
     def __init__(self, default_id: str, marks_responses: bool) -> None:
         self.contexts = [Context(default_id)]
         self.marks_responses = marks_responses
         self.response: Entry | None = None  # the one that further items may belong to
         self.has_mark = False  # since the last item of that response
+        self.own_from: int | None = None  # the ordinal of a subagent's first line after its parent's history
 
     @property
     def context(self) -> Context:
@@ -94,6 +105,8 @@ class _Rollout:
 
     def add(self, line: Json) -> None:
         kind = line.get("type")
+        if self.own_from is not None and line.get("ordinal", -1) >= self.own_from:
+            self._end_inherited()
         if kind == "session_meta" or _is_old_header(line):
             self._begin(line.get("payload", line))
         elif kind == "compacted":
@@ -114,6 +127,17 @@ class _Rollout:
         self.context.name = str(header.get("id") or self.contexts[0].name)
         self.context.meta["session"] = header.get("id")
         self.context.system = header.get("base_instructions")
+        self.own_from = header.get("subagent_history_start_ordinal")
+        if header.get("history_base"):  # a fork that only points to its parent's rollout
+            self.context.lacks.append("start of the conversation")
+        self.response = None
+
+    def _end_inherited(self) -> None:
+        """The responses so far are the parent's steps, which the subagent only read."""
+        for context in self.contexts:
+            if context.name == self.context.name:
+                _mark_copies(context)
+        self.own_from = None
         self.response = None
 
     def _note(self, line: Json) -> None:
@@ -182,8 +206,7 @@ class _Rollout:
         leave_out(compaction, BOOKKEEPING)
         for item in compaction["replacement_history"]:
             self._add_item(item)
-        for entry in self.context.entries:
-            entry.is_copy = entry.role == "assistant"
+        _mark_copies(self.context)
         self.response = None
 
     def _roll_back(self, turns: int) -> None:

@@ -22,7 +22,12 @@ _BATCH_SECONDS = 0.5  # the calls of one response are stamped together, once the
 def is_event(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
-    return (_is_header(value) and "messages" not in value) or (value.get("type") in _MODEL and "id" in value)
+    is_response = value.get("type") in _MODEL and "id" in value
+    return is_response or _is_headless(value) or (_is_header(value) and "messages" not in value)
+
+
+def _is_headless(line: Any) -> bool:
+    return isinstance(line, Mapping) and line.get("type") == "init" and {"session_id", "model"} <= line.keys()
 
 
 def recognises(record: Any) -> bool:
@@ -35,6 +40,11 @@ def read(record: Any, default_id: str) -> list[Episode]:
     if not recognises(record):
         return []
     log = record["messages"] if isinstance(record, Mapping) else record
+    if any(map(_is_headless, log)):
+        raise PlanlensError(
+            "this is Gemini CLI's stream-json output, which holds results as the terminal showed them and not as the "
+            "model read them: give the run's session file from ~/.gemini/tmp/PROJECT/chats"
+        )
     sessions = [_Session(log, record if isinstance(record, Mapping) else {})]
     for position, line in enumerate(log):
         with at_event(log, position):

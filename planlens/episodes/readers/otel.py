@@ -1,4 +1,4 @@
-"""OpenTelemetry's spans: OTLP JSON, what the SDK prints to the console, or a list or a file of single spans."""
+"""OpenTelemetry's spans: OTLP JSON, what the SDK prints to the console, single spans, or a store's export."""
 
 import re
 from collections import defaultdict
@@ -11,12 +11,13 @@ from planlens.episodes.events import is_log
 from planlens.episodes.readers import genai
 from planlens.episodes.readers.payloads import first_of, mapping
 from planlens.episodes.readers.runs import episodes_of
+from planlens.episodes.readers.span_stores import as_span, dotted
 from planlens.episodes.readers.spans import TraceSpan, moment
 from planlens.errors import PlanlensError
 
 _EXPORTS = ("resourceSpans", "resource_spans", "resourceLogs", "resource_logs", "batches")
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "scopeLogs", "scope_logs")
-_GROUPS = (*_EXPORTS, *_SCOPES, "spans", "logRecords", "log_records")
+_GROUPS = (*_EXPORTS, *_SCOPES, "data", "spans", "logRecords", "log_records")
 _STARTS = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime", "timestamp")
 _ENDS = ("endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime")
 _DROPPED = ("droppedAttributesCount", "dropped_attributes_count", "droppedEventsCount", "dropped_events_count")
@@ -49,20 +50,22 @@ def read(record: Any, default_id: str) -> list[Episode | PlanlensError]:
 
 def _entries(value: Any) -> Iterator[Any]:
     """The spans and log records inside any batches."""
-    groups = [value[key] for key in _GROUPS if isinstance(value.get(key), list)] if isinstance(value, Mapping) else []
+    fields = value if isinstance(value, Mapping) else {}
+    groups = [fields[key] for key in _GROUPS if isinstance(fields.get(key), list)]
     if isinstance(value, list) or groups:
         for item in groups or value:
             yield from _entries(item)
     else:
-        yield value
+        yield as_span(value)
+        yield from _entries(fields.get("child_spans") or [])
 
 
 def _resources(value: Any) -> Iterator[Any]:
     """What a batch says of the process that made it."""
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, Mapping):
-            yield item.get("resource")
-            yield from _resources(first_of(item, *_EXPORTS) or [])
+            yield first_of(item, "resource", "processes")
+            yield from _resources(first_of(item, *_EXPORTS, "data") or [])
 
 
 def _is_entry(value: Any) -> bool:
@@ -86,7 +89,7 @@ def _id(entry: Mapping[str, Any], of: str) -> str:
 
 def _span(entry: Mapping[str, Any], logged: Mapping[str, list[genai.Event]]) -> TraceSpan:
     parent = first_of(entry, "parentSpanId", "parent_span_id", "parent_id", "parentId", "parent", "parentSpanContext")
-    status = first_of(mapping(entry.get("status")), "code", "status_code")
+    status = first_of(mapping(entry.get("status")), "code", "status_code") or entry.get("status_code")
     span = TraceSpan(
         raw=entry,
         trace=_id(entry, "trace"),
@@ -99,7 +102,9 @@ def _span(entry: Mapping[str, Any], logged: Mapping[str, list[genai.Event]]) -> 
         failed=str(status).upper() in ("2", "ERROR", "STATUS_CODE_ERROR"),
     )
     events = [*map(_event, entry.get("events") or ()), *logged.get(span.id, ())]
-    attributes = _attributes(entry.get("attributes"))
+    attributes = dotted(_attributes(entry.get("attributes")))
+    if entry.get("span_kind") in ("LLM", "TOOL", "AGENT", "CHAIN"):  # Phoenix keeps it apart
+        attributes.setdefault("openinference.span.kind", entry["span_kind"])
     settings = [value for key, value in attributes.items() if not _CONTENT.search(key)]
     leave_out([settings, entry["name"], entry.get("status"), entry.get("resource")], "the spans' metadata")
     return genai.fill(span, attributes, events, any(entry.get(key) for key in _DROPPED))

@@ -89,7 +89,8 @@ def response_of(payload: Any) -> list[Turn]:
     if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
         if all(item.keys() & {"tool.name", "toolName"} for item in value):
             return [{"role": "assistant", "content": "", "tool_calls": list(map(_call, value))}]
-        if all("finish_reason" in item or is_message(item.get("message")) for item in value):
+        is_in_pieces = all(_calls_in(item.get("content")) for item in value)  # Koog logs each call as a choice
+        if not is_in_pieces and all("finish_reason" in item or is_message(item.get("message")) for item in value):
             return response_of(value[0])
         if all(map(is_message, value)):
             return _turns(value)
@@ -186,6 +187,8 @@ def _split(message: Mapping[str, Any], called: set[str]) -> list[Turn]:
         role, name = "tool", role
     role = {"tool-call": "assistant", "tool-response": "user"}.get(role, role)  # as smolagents sends them
     content = first_of(message, "parts", "content", "contents")
+    if role in ("assistant", "tool") and not message.get("tool_call_id") and (written := _calls_in(content)):
+        return [{"role": "assistant", "content": "", "tool_calls": written}]
     if role != "tool" and isinstance(content, str) and content.startswith('[{"type"'):  # blocks as JSON text
         content = decoded(content)
     blocks = list(map(_block, content)) if isinstance(content, list) else []
@@ -212,6 +215,15 @@ def _split(message: Mapping[str, Any], called: set[str]) -> list[Turn]:
     }
     answers = [{"role": "tool", **{key: result[key] for key in result.keys() - {"type"}}} for result in results]
     return answers + ([turn] if rest or calls or not results else [])
+
+
+def _calls_in(content: Any) -> list[dict[str, Any]]:
+    """The calls, where a tracer such as Koog's gives OpenAI's list of them as a message's text."""
+    listed = decoded(content) if isinstance(content, str) and content.startswith("[{") else None
+    if not isinstance(listed, list):
+        return []
+    are_calls = all(isinstance(call, Mapping) and call.keys() == {"id", "type", "function"} for call in listed)
+    return list(map(_call, listed)) if are_calls else []
 
 
 def _kind(block: Any) -> Any:

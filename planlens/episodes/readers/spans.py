@@ -1,5 +1,6 @@
 """A span of any tracing service, and from a trace's spans the requests that a model answered."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -54,7 +55,7 @@ class Request:
 
 def moment(value: Any) -> float:
     """A number that orders a file's times, which are ISO dates or counts of any one unit."""
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value or 0
     if str(value).isdecimal():
         return int(value)
@@ -125,7 +126,7 @@ class Requests:
         if span.omits_history and before and not span.input:
             request = self._rebuilt(span, before)
         else:
-            request = self._completed(_as_logged(span))
+            request = self._regrouped(self._completed(_as_logged(span)))
         self._latest[span.trace, span.parent] = request
         self._by_response.update({key: request for key in (span.response_id, span.conversation) if key})
         self._by_call.update({(span.trace, call["id"]): request for call in request.reply.tool_calls})
@@ -164,6 +165,27 @@ class Requests:
         prompt = [*(system or old_system), *history, *new]
         request.transcript.omitted.update(before.transcript.omitted)
         return replace(request, prompt=prompt)
+
+    def _regrouped(self, request: Request) -> Request:
+        """Some tracers list an earlier response as a message for each call. Those become one message again."""
+        prompt: list[Message] = []
+        start = None  # of the response that further calls may belong to
+        for message in request.prompt:
+            if start is not None and self._is_next_piece(prompt[start], message, request.span.trace):
+                prompt[start] = _joined(prompt[start], message)
+                continue
+            if message.role != "tool":
+                start = len(prompt) if message.role == "assistant" else None
+            prompt.append(message)
+        return replace(request, prompt=prompt)
+
+    def _is_next_piece(self, first: Message, piece: Message, trace: str) -> bool:
+        origin = self._by_call.get((trace, piece.tool_calls[0]["id"])) if piece.tool_calls else None
+        if origin is None or piece.content:
+            return False
+        calls = first.tool_calls + piece.tool_calls
+        is_same_text = first.content.split() == origin.reply.content.split()
+        return calls == origin.reply.tool_calls[: len(calls)] and (is_same_text or not first.content)
 
 
 def _opening(prompt: Sequence[Message]) -> list[Message]:

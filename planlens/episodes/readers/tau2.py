@@ -85,7 +85,7 @@ def _is_greeting(message: Mapping[str, Any]) -> bool:
 
 
 def _add_turn(transcript: Transcript, turn: Mapping[str, Any], is_setup: bool) -> None:
-    role = turn["role"]
+    role = turn["role"].strip().lower()
     if (role == "user" and turn.get("tool_calls")) or (role == "tool" and turn.get("requestor") == "user"):
         leave_out(turn, "the simulated user's own tool call")
         return
