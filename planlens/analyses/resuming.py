@@ -17,7 +17,8 @@ from planlens.storage.arrays import table_from_json, table_to_json
 from planlens.storage.folder import CURE, PAGE, Folder
 from planlens.storage.parts import Part, Parts
 
-_REMOTE_EPISODES = 8  # at once, since every request waits in a queue
+# Episodes at once, where every request waits in a queue, or reads the weights from disk.
+_AT_ONCE = {"ndif": 8, "streamed": 16}
 
 
 def key_of(prompts: Sequence[StepPrompt], *more: object) -> str:
@@ -54,7 +55,7 @@ def resumable(
     """
     entries = [{"id": episode, "key": key} for episode, key in keys.items()]
     parts = Parts(folder, {"provenance": json.loads(to_json(provenance)), "episodes": entries})
-    at_once = at_once or (_REMOTE_EPISODES if provenance.get("backend") == "ndif" else 1)
+    at_once = at_once or _AT_ONCE.get(provenance.get("backend", ""), 1)
     with folder:
         if folder.path and (folder.path / PAGE).exists() and not folder.overwrite and not parts.has_earlier_work():
             raise PlanlensError(f"{folder.path} already holds a report of another run: {CURE}")

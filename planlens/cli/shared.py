@@ -58,6 +58,10 @@ def model_options(
     device: Annotated[Text, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
     device_map: Annotated[Text, Option(help="Such as auto, for several GPUs.")] = None,
     dtype: Annotated[Text, Option(help="float32 (the default), bfloat16, float16 or auto.")] = None,
+    compute: Annotated[Text, Option(help="float32: compute in it, on weights kept in a narrower --dtype.")] = None,
+    memory: Annotated[
+        Text, Option(help="Such as 2GB: the most that the weights may hold on the device. The rest stay on disk.")
+    ] = None,
     revision: Annotated[Text, Option(help="A branch, tag or commit of the model.")] = None,
     tokenizer: Annotated[Text, Option(help="A name or folder, in place of the model's own.")] = None,
     template: Annotated[Path | None, Option(help="A chat template file, in place of the model's own.")] = None,

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PretrainedConfig,
@@ -17,6 +16,7 @@ from transformers import (
 from transformers.utils import cached_file, logging
 
 from planlens.errors import PlanlensError
+from planlens.models.classes import model_class
 
 if TYPE_CHECKING:  # importing it takes seconds
     from transformers import PreTrainedModel
@@ -43,7 +43,8 @@ def load_weights(name: str, revision: str | None, precision: str, **placement: o
         logging.disable_progress_bar()
     try:
         with explained(name):
-            model, found = AutoModelForCausalLM.from_pretrained(
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+            model, found = model_class(config).from_pretrained(
                 name, revision=revision, dtype=precision, use_safetensors=True, output_loading_info=True, **placement
             )
     finally:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+from accelerate.utils import convert_file_size_to_int
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -15,6 +16,9 @@ from planlens.errors import PlanlensError, warn
 from planlens.models.base import Model
 from planlens.models.hub import load_config, load_tokenizer, load_weights
 from planlens.models.local import internals
+from planlens.models.local.checkpoint import open_checkpoint
+from planlens.models.local.model import LocalModel
+from planlens.models.local.stored import Shelf, widened
 from planlens.prompts.template import Template
 
 if TYPE_CHECKING:  # importing it takes seconds
@@ -42,6 +46,8 @@ def load_model(
     device: str | None = None,
     device_map: DeviceMap | None = None,
     dtype: str | torch.dtype | None = None,
+    compute: str | torch.dtype | None = None,
+    memory: str | int | None = None,
     revision: str | None = None,
     tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
     template: str | os.PathLike[str] | None = None,
@@ -59,6 +65,8 @@ def load_model(
         backend: `"transformer_lens"` (the default) or `"nnsight"`, for architectures that it lacks.
         device: By default a GPU if there is one. `device_map` spreads the model over several.
         dtype: `"float32"` by default; `"bfloat16"`, `"float16"`, or `"auto"` for the checkpoint's.
+        compute: `"float32"` computes in float32, a layer at a time, on weights that are kept in a narrower `dtype`.
+        memory: The most that the weights may hold on the device, such as `"2GB"`. The rest stay in their files.
         revision: A branch, tag or commit.
         tokenizer: A tokenizer, name or folder, in place of the model's own.
         template: A chat template, or its file, in place of the tokenizer's.
@@ -70,7 +78,7 @@ def load_model(
     """
     if isinstance(model, Model):
         options = (backend, device, device_map, dtype, revision, tokenizer, template, template_options, chunk)
-        if remote or any(option is not None for option in (*options, context_window)):
+        if remote or any(option is not None for option in (*options, context_window, compute, memory)):
             raise PlanlensError("this model is already set up: to change an option, load it again from its name")
         return model if lazy else model.ready()
     if backend not in (None, *_BACKENDS) or (remote and backend == "transformer_lens"):
@@ -81,16 +89,31 @@ def load_model(
     precision = None if dtype is None else str(dtype).removeprefix("torch.")
     if precision not in (None, *_PRECISIONS):
         raise PlanlensError(f"unknown precision {dtype!r}: use {', '.join(_PRECISIONS)}")
+    wider = _wider(compute)
+    shelf = None if memory is None else Shelf(_bytes(memory))
+    if remote and (wider or shelf):
+        raise PlanlensError("the server chooses a remote model's precision and memory: leave out compute and memory")
+    if shelf and (device_map or not isinstance(model, str | os.PathLike)):
+        raise PlanlensError("memory= reads the weights from their files to one device: give a name, and no device_map")
 
     if isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)
         config, commit = load_config(name, revision)
         if remote and (device or device_map or precision):
             warn("the server chooses the device and the precision of a remote model: yours are ignored")
-        placement = {} if remote else _placement(device, device_map)
+        if device and device_map:
+            raise PlanlensError("give device or device_map, not both")
+        target = "cpu" if remote or device_map else _device(device)
+        placement = {"device_map": device_map or {"": target}} if device_map or target != "cpu" else {}
+        stored_as = str(config.dtype or "float32").removeprefix("torch.") if precision == "auto" else precision
+        stored_as = stored_as or "float32"
+        wider = _if_wider(wider, stored_as)
 
         def load() -> nn.Module:
-            return load_weights(name, revision, precision or "float32", **placement)
+            if shelf:
+                return open_checkpoint(name, revision, config, stored_as, wider, torch.device(target), shelf)
+            weights = load_weights(name, revision, precision or "float32", **placement)
+            return widened(weights, wider) if wider else weights
     else:
         if remote:
             raise PlanlensError("a remote model is given by its Hugging Face name, not as a loaded model")
@@ -103,7 +126,10 @@ def load_model(
             raise PlanlensError(f"this is a {kind} model: leave out backend, or give its name")
         config = hf.config
         backend = backend or kind
-        precision = str(hf.dtype).removeprefix("torch.")
+        stored_as = str(hf.dtype).removeprefix("torch.")
+        wider = _if_wider(wider, stored_as)
+        if wider and kind:
+            raise PlanlensError(f"compute= cannot widen a {kind} model: give its name or a Hugging Face model")
         name = config.name_or_path or type(hf).__name__
         commit = None
         tokenizer = tokenizer if tokenizer is not None else own_tokenizer
@@ -111,17 +137,22 @@ def load_model(
             raise PlanlensError("this model was not loaded from a name or a folder: pass its tokenizer=")
 
         def load() -> nn.Module:
-            return loaded
+            return widened(hf, wider) if wider else loaded
 
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(str(tokenizer or name), None if tokenizer else revision)
     chat = Template(tokenizer, _template_source(template), template_options)
 
+    arithmetic = str(wider or stored_as).removeprefix("torch.")
     opened: Model
     if remote:
         from planlens.models.remote.model import RemoteModel
 
         opened = RemoteModel(name, config, chat, chunk, revision, timeout)
+    elif shelf:
+        from planlens.models.local.streamed import StreamedModel
+
+        opened = StreamedModel(name, config, chat, chunk, load, shelf, arithmetic)
     elif backend == "nnsight":
         from planlens.models.local.traced import TracedModel
 
@@ -134,10 +165,9 @@ def load_model(
     if context_window and context_window > (opened.window or context_window):
         raise PlanlensError(f"the window of {name} is {opened.window} tokens: give a context_window of at most that")
     opened.window = context_window or opened.window
-    if not remote and precision:
-        opened.expected_precision = (
-            str(config.dtype or "float32").removeprefix("torch.") if precision == "auto" else precision
-        )
+    if isinstance(opened, LocalModel):
+        opened.expected_precision = arithmetic
+        opened._stored = {"stored_precision": stored_as} if wider else {}
     return opened if lazy else opened.ready()
 
 
@@ -166,18 +196,37 @@ def _unwrap(model: Any) -> tuple[nn.Module, "PreTrainedModel", PreTrainedTokeniz
     return model, hf, tokenizer, "transformer_lens"
 
 
-def _placement(device: str | None, device_map: DeviceMap | None) -> dict[str, DeviceMap]:
-    if device and device_map:
-        raise PlanlensError("give device or device_map, not both")
-    if device_map:
-        return {"device_map": device_map}
+def _wider(compute: str | torch.dtype | None) -> torch.dtype | None:
+    if compute is not None and str(compute).removeprefix("torch.") != "float32":
+        raise PlanlensError(f'cannot compute in {compute!r}: give "float32", or choose a precision with dtype')
+    return None if compute is None else torch.float32
+
+
+def _if_wider(compute: torch.dtype | None, stored_as: str) -> torch.dtype | None:
+    if compute and stored_as == "float64":
+        raise PlanlensError("compute= widens the arithmetic, and these weights are float64 already: leave it out")
+    return None if stored_as == "float32" else compute
+
+
+def _bytes(memory: str | int) -> int:
+    try:
+        # In capitals, since Accelerate would read "2gb" as gigabits.
+        size = convert_file_size_to_int(memory.upper() if isinstance(memory, str) else int(memory))
+    except (ValueError, TypeError, OverflowError):
+        size = 0
+    if size < 1:
+        raise PlanlensError(f"cannot read the memory {memory!r}: give a size with its unit, such as 2GB or 500MB")
+    return size
+
+
+def _device(device: str | None) -> str:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise PlanlensError(f"cannot use the device {device!r} ({str(error)[:100]}): try cpu") from None
-    return {} if device == "cpu" else {"device_map": {"": device}}
+    return device
 
 
 def _template_source(template: str | os.PathLike[str] | None) -> str | None:

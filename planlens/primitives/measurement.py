@@ -15,12 +15,13 @@ from planlens.edits.editor import Editor, listed_edits
 from planlens.edits.kinds import Edits
 from planlens.errors import PlanlensError
 from planlens.layers import Layers
-from planlens.models.engine.jobs import Job, Reading, Readout
+from planlens.models.engine.jobs import Reading, Readout
 from planlens.models.load import ModelLike, load_model
 from planlens.primitives import work
 from planlens.primitives.inputs import Prompts, labels_of, prompts_of
 from planlens.prompts.step import NOTHING, StepPrompt
 from planlens.prompts.table import rows_of
+from planlens.prompts.tree import Tree
 from planlens.prompts.where import Place, Where
 from planlens.storage.activations import Activations
 
@@ -115,10 +116,9 @@ class Measurement:
         for group, readout in self._readouts(self._groups if episodes is None else episodes, progress, jobs):
             yield names[id(group)], self._measured(group.rows, [(group, readout)])
 
-    def _jobs(self) -> Iterator[list[Job]]:
-        """What `run` would send to the model, for a dry run."""
-        trees = [group.tree for group in work.in_running_order(self._groups.values())]
-        return self._model.workload(trees, self._reading)
+    def _work(self) -> tuple[list[Tree], Reading]:
+        """What `run` would give the model, for a dry run."""
+        return [group.tree for group in work.in_running_order(self._groups.values())], self._reading
 
     def _by_token(self, keys: Sequence[Hashable]) -> list[Hashable]:
         """Give each token that is read a row of its own."""

@@ -10,6 +10,8 @@ from planlens.analyses.replay.design import Design, Settings
 from planlens.analyses.replay.replay import replay
 from planlens.episodes.io import Source
 from planlens.models.load import ModelLike, load_model
+from planlens.models.local.model import LocalModel
+from planlens.models.local.streamed import StreamedModel
 from planlens.models.remote.sizing import Sizes
 
 
@@ -33,6 +35,8 @@ class Cost:
     weight_bytes: int
     pass_bytes: int
     server_headroom_bytes: int
+    device_weight_bytes: int = 0  # under `memory=`, the most of the weights that the device holds
+    read_bytes: int = 0  # under `memory=`, the weights that are read from disk, those for loading included
 
     def __repr__(self) -> str:
         lines = {
@@ -46,6 +50,9 @@ class Cost:
             "results": f"{_size(self.result_bytes)} of states",
             "memory": f"{_size(self.weight_bytes)} of weights and about {_size(self.pass_bytes)} for the largest pass",
         }
+        if self.read_bytes:
+            lines["memory"] = f"{_size(self.device_weight_bytes)} of the {lines['memory']}"
+            lines["disk"] = f"{_size(self.read_bytes)} of weights to read"
         if self.requests:
             lines["memory"] += f", on a server that allows about {_size(self.server_headroom_bytes)} for it"
         else:
@@ -65,10 +72,10 @@ def dry_run(model: ModelLike, episodes: Source, **options: Any) -> Cost:
     design = Design(model, episodes, settings)
     memory = Sizes.of(model.config, model.expected_precision)
     row = len(model.layers(settings.site, settings.layers)) * model.d_model
-    measurements = filter(None, [design.noise(list(design.episodes)), design.measurement])
+    work = [some._work() for some in (design.noise(list(design.episodes)), design.measurement) if some]
     computed = passes = upload = download = largest = 0
     requests = 1
-    for jobs in (jobs for measurement in measurements for jobs in measurement._jobs()):
+    for jobs in (jobs for trees, reading in work for jobs in model.workload(trees, reading)):
         requests += 1
         for job in jobs:
             upload += sum(value.nbytes for value in job.values() if isinstance(value, torch.Tensor))
@@ -86,6 +93,8 @@ def dry_run(model: ModelLike, episodes: Source, **options: Any) -> Cost:
         if design.measurement
         else []
     )
+    streamed = model if isinstance(model, StreamedModel) else None
+    held_as = model._stored.get("stored_precision") if isinstance(model, LocalModel) and not streamed else None
     return Cost(
         model=model.name,
         precision=model.expected_precision,
@@ -100,9 +109,11 @@ def dry_run(model: ModelLike, episodes: Source, **options: Any) -> Cost:
         upload_bytes=upload * remote,
         download_bytes=download * remote,
         result_bytes=len(lengths) * row * 4,
-        weight_bytes=memory.weights,
+        weight_bytes=Sizes.of(model.config, held_as or model.expected_precision).weights,
         pass_bytes=largest,
         server_headroom_bytes=memory.server_headroom * remote,
+        device_weight_bytes=min(streamed.shelf.capacity, memory.weights) if streamed else 0,
+        read_bytes=streamed.bytes_to_read(work) if streamed else 0,
     )
 
 

@@ -62,6 +62,14 @@ def _prefers_onednn() -> bool:
     return amd and wide and has_onednn_linear()
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer, through the faster matrix library where that can be used."""
+    plain = x.is_cpu and weight.is_cpu and x.dtype == weight.dtype == torch.float32
+    if _prefers_onednn() and plain and x.numel() and not torch.is_grad_enabled():
+        return onednn_linear(x.contiguous(), weight, bias)
+    return torch.nn.functional.linear(x, weight, bias)
+
+
 class _Tuned(TorchFunctionMode):
     """Takes masked attention branch by branch. With `onednn`, it and linear layers go through that library."""
 

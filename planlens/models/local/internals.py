@@ -47,11 +47,23 @@ def adapter_switches(model: nn.Module) -> list[list[object]]:
     return [[fields.get(key) for key in ("_active_adapter", "_disable_adapters", "scaling")] for fields in adapted]
 
 
-def offloaded_weights(module: nn.Module) -> list[object]:
+def offloaded_weights(module: nn.Module) -> list[Any]:
     """The maps in which Accelerate keeps the module's weights off its device."""
     placement = getattr(module, "_hf_hook", None)
     maps = [getattr(hook, "weights_map", None) for hook in getattr(placement, "hooks", [placement])]
     return [weights for weights in maps if weights is not None]
+
+
+def offload_index(model: nn.Module) -> dict[str, dict[str, str]]:
+    """For each weight that Accelerate has left on disk, its file and its name there."""
+    return next(weights for module in model.modules() for weights in offloaded_weights(module)).dataset.index
+
+
+def forget_offloading(module: nn.Module) -> None:
+    """Accelerate loads a module's weights when its hook is removed, unless the hook no longer offloads."""
+    placement = getattr(module, "_hf_hook", None)
+    for hook in getattr(placement, "hooks", [placement] if placement else []):
+        hook.offload = False
 
 
 def attention_implementation(config: "PretrainedConfig") -> str | None:

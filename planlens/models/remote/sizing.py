@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-from transformers import AutoModelForCausalLM, PretrainedConfig
+from transformers import PretrainedConfig
 
 from planlens.models.local import internals
+from planlens.models.local.checkpoint import skeleton_of
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,7 @@ class Sizes:
 
     @classmethod
     def of(cls, config: PretrainedConfig, precision: str) -> "Sizes":
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
+        skeleton = skeleton_of(config)
         text = config.get_text_config()
         number = getattr(torch, precision).itemsize
         width = text.hidden_size

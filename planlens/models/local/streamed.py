@@ -1,0 +1,213 @@
+"""A model larger than its device's memory. A large batch of trees goes through a few blocks before the next are read."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig
+
+from planlens.errors import PlanlensError, warn
+from planlens.hashing import digest
+from planlens.layers import Layer
+from planlens.models import selfcheck
+from planlens.models.anatomy import Anatomy
+from planlens.models.base import Progress
+from planlens.models.engine.decoding import Decoded, Decoding
+from planlens.models.engine.jobs import FINAL, Reading, Readout, sizes, split_result
+from planlens.models.engine.memory import Memory
+from planlens.models.engine.shipped import finishing, kernel
+from planlens.models.engine.types import Batch, Forward, Job, Keywords, Output, PassOutput, Result, Step, Tap
+from planlens.models.local.checkpoint import skeleton_of
+from planlens.models.local.hooked import HookedModel, hooked
+from planlens.models.local.hooks import attach_to
+from planlens.models.local.long_past import split_masks
+from planlens.models.local.model import jobs_of, reporting
+from planlens.models.local.stages import Staged, block_of, skipping, stages_of
+from planlens.models.local.stored import Shelf
+from planlens.prompts.template import Template
+from planlens.prompts.tree import Prompt, Tree
+
+_FEWEST_TOKENS = 32_768  # in a batch
+_NO_BRIDGE = "under memory= there is no TransformerLens or nnsight model"
+
+
+class StreamedModel(HookedModel):
+    backend = "streamed"
+
+    def __init__(
+        self,
+        name: str,
+        config: PretrainedConfig,
+        template: Template,
+        chunk: int | None,
+        load: Callable[[], nn.Module],
+        shelf: Shelf,
+        precision: str,
+    ) -> None:
+        super().__init__(name, config, template, chunk, load)
+        self.shelf = shelf
+        self._number = getattr(torch, precision).itemsize
+        skeleton = skeleton_of(config)
+        anatomy = Anatomy.of(skeleton)
+        self.block_weights = [_count(block) for block in skeleton.get_submodule(anatomy.blocks)]
+        self.output_weights = _count(skeleton.get_submodule(anatomy.unembed))
+        block_bytes = [self._number * count for count in self.block_weights]
+        if max(block_bytes) > shelf.capacity:
+            raise PlanlensError(
+                f"one block of {name} takes {max(block_bytes) / 1e6:,.2f} MB in {precision}: give a memory of at "
+                "least that, or a lower precision"
+            )
+        # Every pass also uses what the decoder has outside its blocks. Of an embedding it reads only some rows.
+        decoder = skeleton.get_submodule(anatomy.blocks.rpartition(".")[0])
+        beside = [child for child in decoder.children() if not isinstance(child, nn.Embedding | nn.ModuleList)]
+        self.stages = stages_of(block_bytes, shelf.capacity - self._number * sum(map(_count, beside)))
+        self._shaped: Callable[[Tensor], Output] = lambda stream: stream  # makes states look like a block's output
+
+    @property
+    def wrapped(self) -> Any:
+        raise PlanlensError(f"{_NO_BRIDGE}: use an edit, such as a Hook")
+
+    def layers(self, site: str, layers: Any) -> list[Layer]:
+        if "hook_" in site:
+            raise PlanlensError(f"{_NO_BRIDGE}, and so no hook {site}: read resid, attn_out, mlp_out or heads")
+        return super().layers(site, layers)
+
+    def _provenance(self) -> dict[str, Any]:
+        # The commit or the files' stamps stand for the weights, since a digest of their values would read them all.
+        files = sorted(Path(self.name).glob("*.safetensors")) if Path(self.name).is_dir() else []
+        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in files]
+        return {"device": str(self._device), "weights": digest(self.revision, stamps), "hooks": None, **self._stored}
+
+    def sweeps(self, trees: Iterable[Tree]) -> Iterator[list[Tree]]:
+        """The batches, for each of which the blocks are read once. A batch's states take half as much as the weights."""
+        tokens = max(_FEWEST_TOKENS, self.shelf.capacity // (2 * self.d_model * self._number))
+        sweep: list[Tree] = []
+        for tree in trees:
+            if sweep and sum(map(len, sweep)) + len(tree) > tokens:
+                yield sweep
+                sweep = []
+            sweep.append(tree)
+        if sweep:
+            yield sweep
+
+    def bytes_to_read(self, work: Iterable[tuple[list[Tree], Reading]]) -> int:
+        """About how much of the files these calls would read, after the two readings of the self-check."""
+        whole = sum(self.block_weights) + self.output_weights
+        weights = whole
+        if self._number * whole > self.shelf.capacity:
+            weights += whole
+            for trees, reading in work:
+                last = max((block_of(tap, self.n_layers) for tap in reading.taps), default=0)
+                for sweep in self.sweeps(trees):
+                    scores = any(any(tree.scored) for tree in sweep)
+                    weights += whole if scores else sum(self.block_weights[: last + 1])
+        return weights * (self.config.dtype or torch.float32).itemsize
+
+    def _run(
+        self, trees: Iterable[Tree], reading: Reading, progress: Progress, folder: Path | None, memory: Memory | None
+    ) -> Iterator[Readout]:
+        if memory is not None or len(self.stages) == 1:
+            yield from super()._run(trees, reading, progress, folder, memory)
+            return
+        chunk = self._chunk_tokens(reading.taps)
+        for sweep in self.sweeps(trees):
+            parts, jobs, paths = zip(*jobs_of(sweep, reading, self._sharing, chunk, self._chunk is None), strict=True)
+            for part, result in zip(parts, self._sweep(jobs, paths, progress), strict=True):
+                yield from split_result(result, reading, sizes(part))
+
+    def _sweep(self, jobs: Sequence[Job], paths: Sequence[np.ndarray], progress: Progress) -> Iterator[Result]:
+        """Each job's result. After a job, the nodes of its path stay in the cache for the next."""
+        setup = self._setup
+        staged = [Staged(job, self.n_layers) for job in jobs]
+        for stage in self.stages:
+            cache = held = None
+            for work, path in zip(staged, paths, strict=True):
+                if work.last_block < stage.start:
+                    continue
+                job = work.narrowed(stage)
+                share = (min(stage.stop, work.last_block + 1) - stage.start) / (work.last_block + 1)
+                tokens = share * len(job["tokens"]) / len(job["passes"])
+                forward = reporting(self._stage_forward(work, job, stage), progress, tokens)
+                with self._running(job["packed"]):
+                    result, cache, held = kernel.run_job(job, setup, forward, cache, held, None, split_masks)
+                work.add(job, result)
+                if len(path):
+                    kernel.keep_in_cache(cache, held, torch.from_numpy(path))
+                    held = torch.arange(len(path))
+        while staged:
+            work = staged.pop(0)
+            result = work.result()
+            with self._running():
+                finished = finishing.finish_job(work.job, setup, result, self._hf.get_submodule)
+            yield result | finished
+
+    def _stage_forward(self, work: Staged, job: Job, stage: range) -> Forward:
+        blocks = list(self._hf.get_submodule(self._anatomy.blocks))
+        before = work.stream
+        is_last = work.last_block in stage
+        work.stream = None if is_last else torch.empty(len(job["tokens"]), self.d_model, dtype=self._dtype)
+
+        def pick(tap: Tap, step: Step, value: Tensor) -> Tensor:
+            if work.stream is not None and tap == job["taps"][-1] and not step["restore"]:
+                work.stream[step["nodes"]] = value[0].cpu()
+            return value[0, step["picks"]]
+
+        inner = self._forward(job) if is_last else hooked(*self._hookable(job["stops"]), job, pick)
+
+        def forward(step: Step, inputs: Keywords) -> PassOutput:
+            if before is None:
+                return inner(step, inputs)
+            with skipping(blocks[: stage.start], self._shaped(before[step["nodes"]][None].to(self._device))):
+                return inner(step, inputs)
+
+        return forward
+
+    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Result, Result, Sequence[Tensor]]:
+        """Both jobs in stages, beside one whole pass of the model."""
+        start, stop, *_ = plain["passes"][0]
+        finals: list[Tensor] = []
+        first_block = self._hf.get_submodule(f"{self._anatomy.blocks}.0")
+        watching = first_block.register_forward_hook(self._learn_shape)
+        detach = attach_to(self._hf, *self._anatomy.locate(FINAL), finals.append)
+        try:
+            with self._running():
+                own = self._hf(input_ids=plain["tokens"][None, start : stop - 1].to(self._device)).logits
+        finally:
+            watching.remove()
+            detach()
+        try:
+            results = list(self._sweep([plain, tuned], [np.empty(0)] * 2, lambda tokens: None))
+            agrees = selfcheck.close(results[0]["finals"][0], finals[0][0, -1], self._dtype)
+        except (KeyError, AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            if len(self.stages) == 1:
+                raise
+            agrees = False
+        if not agrees and len(self.stages) > 1:
+            warn(
+                f"the blocks of {self.name} share more than their states, so under memory= the weights are read again "
+                "for every pass: give a large chunk"
+            )
+            self.stages = [range(self.n_layers)]
+            return self._check_runs(plain, tuned)
+        with self._running():
+            raw = self._hf.get_submodule(self._anatomy.unembed)(results[0]["finals"][None, :1])
+        return results[0], results[1], (finishing.finish_logits(raw, self._setup)[0, 0].cpu(), own[0, -1].cpu())
+
+    def _learn_shape(self, module: nn.Module, arguments: object, output: Output) -> None:
+        if not isinstance(output, Tensor):
+            rest = [None] * (len(output) - 1)
+            self._shaped = lambda stream: (stream, *rest)
+
+    def _generate(
+        self, prompts: list[list[Prompt]], batches: list[Batch], decoding: Decoding, memory: Memory | None
+    ) -> list[list[Decoded]]:
+        if self._number * (sum(self.block_weights) + self.output_weights) > self.shelf.capacity:
+            warn("under memory= every new token reads all the weights again, so generation is slow")
+        return super()._generate(prompts, batches, decoding, memory)
+
+
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
