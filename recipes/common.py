@@ -27,6 +27,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--model", default=SMALL_MODEL, help="a Hugging Face name or a folder")
     parser.add_argument("--remote", action="store_true", help="run the model on NDIF")
     parser.add_argument("--dtype", help="the precision of a local model; float32 by default")
+    parser.add_argument("--compute", help="float32: compute in it, on weights kept in a narrower --dtype")
+    parser.add_argument("--memory", help="such as 2GB: the most that the weights may hold on the device")
     parser.add_argument("--device-map", help="such as auto, for several GPUs")
     parser.add_argument("--layers", help="such as 5,15 or paper; every block by default")
     parser.add_argument("--limit", type=int, help="use only the first episodes")
@@ -78,9 +80,8 @@ def peak_layer(run: pl.Run) -> int:
 
 
 def load(args: argparse.Namespace, name: str = "") -> Any:
-    return pl.load_model(
-        name or args.model, lazy=True, remote=args.remote, dtype=args.dtype, device_map=args.device_map
-    )
+    options = {option: getattr(args, option) for option in ("remote", "dtype", "compute", "memory", "device_map")}
+    return pl.load_model(name or args.model, lazy=True, **options)
 
 
 def replay(args: argparse.Namespace, episodes: Any, out: Path, quick: int, model: Any = "", **options: Any) -> pl.Run:
