@@ -73,7 +73,7 @@ def opening(thing: Any) -> str:
 
 
 def arguments(thing: Any) -> str:
-    parameters = [p for p in inspect.signature(thing).parameters.values() if p.name != "self"]
+    parameters = [p for p in inspect.signature(thing).parameters.values() if p.name != "self" and p.name[0] != "_"]
     shown = [
         str(p.replace(annotation=p.empty)) if p.default is p.empty else f"{p.name}={short(p.default)}"
         for p in parameters

@@ -1,4 +1,4 @@
-"""`compute=` and `memory=` give what plain Hugging Face gives in float32, within the memory and the reading promised."""
+"""`compute=` and `memory=` give what plain Hugging Face gives in float32, within the memory promised."""
 
 import copy
 
@@ -118,7 +118,7 @@ def test_the_other_primitives_and_edits_match_the_resident_model(checkpoint, opt
             pl.capture(model, prompts, layers=["embed", 0, 2, "final_norm"], read="reply", edits=edits).values,
             pl.capture(model, prompts, layers=[1], site="heads").values,
             pl.attention(model, prompts, "span:plan").values,
-            pl.writes(model, prompts, layer=2, onto=np.ones(32)).heads,
+            pl.writes(model, prompts, layer=2, along=np.ones(32)).heads,
             sweep.cells["estimate"],
         ]
 
@@ -156,8 +156,11 @@ def test_options_that_cannot_work_are_refused_before_loading(checkpoint, options
         pl.load_model(checkpoint[0], lazy=True, **options)
 
 
-def test_the_dry_run_prints_the_memory_and_the_bytes_read(checkpoint, tmp_path, capsys):
-    main(["replay", "--model", str(checkpoint[0]), "--memory", "0.1MB", "--dry-run", "--out", str(tmp_path)])
+def test_the_dry_run_prints_the_memory_and_the_bytes_read(checkpoint, tmp_path, capsys, monkeypatch):
+    arguments = ["replay", "--model", str(checkpoint[0]), "--memory", "0.1MB", "--dry-run", "--out", str(tmp_path)]
+    monkeypatch.setattr("sys.argv", ["planlens", *arguments])
+    with pytest.raises(SystemExit, match="0"):
+        main()
     printed = capsys.readouterr().out
     assert "0.1 MB of the 0.3 MB of weights" in printed
     assert "of weights to read" in printed

@@ -105,8 +105,8 @@ def load_model(
             raise PlanlensError("give device or device_map, not both")
         target = "cpu" if remote or device_map else _device(device)
         placement = {"device_map": device_map or {"": target}} if device_map or target != "cpu" else {}
-        stored_as = str(config.dtype or "float32").removeprefix("torch.") if precision == "auto" else precision
-        stored_as = stored_as or "float32"
+        asked = config.dtype if precision == "auto" else precision
+        stored_as = str(asked or "float32").removeprefix("torch.")
         wider = _if_wider(wider, stored_as)
 
         def load() -> nn.Module:

@@ -85,6 +85,7 @@ def logit_lens(
 
 def _vectors(source: Activations | Writes, is_difference: bool) -> tuple[pd.DataFrame, np.ndarray, np.ndarray | None]:
     """A label for each vector, the vectors, and for directions the states whose scale they take."""
+    totals: np.ndarray | None
     if isinstance(source, Writes) and source.heads.ndim == 4:
         _, layers, heads, _ = source.heads.shape
         places = pd.MultiIndex.from_product([range(layers), range(heads)], names=["layer", "head"]).to_frame(

@@ -32,7 +32,7 @@ class Change:
 
     kind: Kind
     values: np.ndarray
-    tap: tuple[str, int] | None = None
+    tap: tuple[str, int | str] | None = None
     heads: np.ndarray | None = None
     call: Call | None = None
 

@@ -70,7 +70,7 @@ def open_checkpoint(
 def _places(skeleton: "PreTrainedModel") -> dict[str, str]:
     """A device map with all on disk but the final norm, since Accelerate wants something on a device."""
     kept = Anatomy.of(skeleton).final_norm
-    places = {}
+    places: dict[str, str] = {}
     path = ""
     for step in kept.split("."):
         module = skeleton.get_submodule(path.rstrip("."))

@@ -1,4 +1,4 @@
-"""A model larger than its device's memory. A large batch of trees goes through a few blocks before the next are read."""
+"""A model larger than its device's memory. A batch of trees goes through a few blocks before the next are read."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -82,7 +82,7 @@ class StreamedModel(HookedModel):
         return {"device": str(self._device), "weights": digest(self.revision, stamps), "hooks": None, **self._stored}
 
     def sweeps(self, trees: Iterable[Tree]) -> Iterator[list[Tree]]:
-        """The batches, for each of which the blocks are read once. A batch's states take half as much as the weights."""
+        """The batches, for each of which the blocks are read once. A batch's states take half of the cap."""
         tokens = max(_FEWEST_TOKENS, self.shelf.capacity // (2 * self.d_model * self._number))
         sweep: list[Tree] = []
         for tree in trees:
