@@ -23,7 +23,7 @@ from planlens.models.base import Model, Progress, eos_ids
 from planlens.models.engine.decoding import Decoded, Decoding, decoded, rows_of
 from planlens.models.engine.jobs import Reading, Readout, batches, make_job, sizes, split_result
 from planlens.models.engine.memory import Memory
-from planlens.models.engine.shipped import editing, finishing, kernel, traces
+from planlens.models.engine.shipped import editing, finishing, kernel, sandbox, traces
 from planlens.models.engine.types import Answer, Batch, Job, LensRequest, Result, Setup
 from planlens.models.hub import explained, generation_config
 from planlens.models.local import internals
@@ -195,7 +195,7 @@ class RemoteModel(Model):
             yield group
 
     def _jobs(self, group: list[Tree], reading: Reading, chunk: int) -> Iterator[tuple[list[Tree], Job]]:
-        # The sandbox copies a cache across a socket, so a short opening is cheaper to compute again.
+        # A short opening is cheaper to compute again than to keep. The sandbox computes every opening again.
         for batch in batches(group, REQUEST_TOKENS):
             yield batch, make_job(Tree.merge(batch, self._sharing), reading, chunk, recompute=chunk // 8)
 
@@ -222,6 +222,8 @@ class RemoteModel(Model):
         self, prompts: list[list[Prompt]], batches: list[Batch], decoding: Decoding, memory: Memory | None
     ) -> list[list[Decoded]]:
         self._require_parts([stop for batch in batches for stop in batch["stops"]])
+        if self._sandboxed and decoding.tap == traces.EMBEDDING:  # the first block would get a copy of the cache
+            raise PlanlensError("the server's sandbox cannot read the embedding while generating: read a block's layer")
         return self._decode(batches)
 
     def _decode(self, batches: list[Batch]) -> list[list[Decoded]]:
@@ -260,7 +262,13 @@ class _Packer(Backend):
 
 
 def _pack(model: nnsight.TransformersModel, function: Callable[..., object], work: _Work, setup: Setup) -> bytes:
-    for module in (editing, finishing, kernel, traces):  # the server has no planlens, so their source goes along
+    for module in (
+        editing,
+        finishing,
+        kernel,
+        sandbox,
+        traces,
+    ):  # the server has no planlens, so their source goes along
         nnsight.register(module)
     packer = _Packer()
     with model.session(backend=packer):

@@ -159,6 +159,17 @@ class Client:
             return JobLost(said)
         if MISUSE in said:
             return JobFailed(said.rpartition(MISUSE)[2])
+        if mentions(r"Expected all tensors to be on the same device"):
+            return JobFailed(
+                f"{self.name} spans several GPUs on {self.host}, and a tensor was on the wrong one. The server's "
+                "sandbox can edit attn_out and mlp_out, or read them while generating, only in the first GPU's "
+                f"layers: use the site resid. In a hook, move your tensors to value.device. It said: {said}"
+            )
+        if mentions(r"struct\.error"):
+            return JobFailed(
+                "a pass's mask or key-value cache reached 4 GiB, which the server's sandbox cannot carry: shorten the "
+                f"prompts with --context-window and --cut-middle, or read attention at earlier layers. It said: {said}"
+            )
         if missing := re.search(r"No module named '(?!nnsight|torch|transformers)([\w.]+)'", text):
             return JobFailed(
                 f"the server has no module {missing[1]!r}. A hook or a metric that is sent there may use only "

@@ -2,7 +2,7 @@
 
 This file's source is sent to the NDIF server, under the same rules as `kernel`. The server may run it in
 a sandbox that holds no weights and passes copies, so: call modules and never read their weights, take
-the cache from the model's output, and skip later blocks where a local run would stop.
+the cache from the model's output, and skip later blocks where a local run would stop. See also `sandbox`.
 """
 
 from __future__ import annotations
@@ -15,9 +15,11 @@ import torch
 from planlens.models.engine.shipped.editing import at_stop, decoding_edits, edited, primary, with_primary
 from planlens.models.engine.shipped.finishing import can_choose, finish_job, finish_logits, force_sample, lens
 from planlens.models.engine.shipped.kernel import run_job
+from planlens.models.engine.shipped.sandbox import require_faithful_cache, without_cache
 
 if TYPE_CHECKING:
     from nnsight import Envoy
+    from nnsight.intervention.cache import CacheView
     from torch import Tensor
 
     from planlens.models.engine.types import (
@@ -43,9 +45,14 @@ FINAL = ("resid", "final_norm")
 def read(model: Envoy, jobs: list[Job], setup: Setup) -> Answer:
     """The results of the jobs. States that are not means keep the model's precision, which halves a download."""
     setup = as_served(model, setup)
+    sandboxed = find(model, setup["embed"]).weight.is_meta
+    if sandboxed:
+        jobs = [without_cache(job) for job in jobs]
+        if jobs[0]["spans"]:
+            require_faithful_cache(jobs[0], setup, forward_of(model, jobs[0], setup, sandboxed))
     results = []
     for job in jobs:
-        result = run_job(job, setup, forward_of(model, job, setup))[0]
+        result = run_job(job, setup, forward_of(model, job, setup, sandboxed))[0]
         if "finals" in result or job["writes"]:  # a module can be called only inside a trace
             with model.trace(input_ids=job["tokens"][None, :1], use_cache=False):
                 done = nnsight.save(finish_job(job, setup, result, lambda path: find(model, path)))
@@ -57,7 +64,7 @@ def read(model: Envoy, jobs: list[Job], setup: Setup) -> Answer:
             if all(torch.equal(a.float(), b) for a, b in zip(narrow, result["states"], strict=True)):
                 result["states"] = narrow
         results.append(result)
-    return {"results": results, "dtype": str(setup["dtype"]), "sandboxed": find(model, setup["embed"]).weight.is_meta}
+    return {"results": results, "dtype": str(setup["dtype"]), "sandboxed": sandboxed}
 
 
 def as_served(model: Envoy, setup: Setup) -> Setup:
@@ -68,7 +75,7 @@ def as_served(model: Envoy, setup: Setup) -> Setup:
     return {**setup, "dtype": found["dtype"], "device": found["device"]}
 
 
-def forward_of(model: Envoy, job: Job, setup: Setup) -> Forward:
+def forward_of(model: Envoy, job: Job, setup: Setup, sandboxed: bool = False) -> Forward:
     def forward(step: Step, inputs: Keywords) -> PassOutput:
         stops = job["stops"]
         read = {}
@@ -77,25 +84,37 @@ def forward_of(model: Envoy, job: Job, setup: Setup) -> Forward:
             # The embedding does not depend on earlier tokens, so it gets a pass of its own through one block.
             alone = {key: inputs[key] for key in ("input_ids", "position_ids", *setup["forward_options"])}
             bare: Step = {**step, "keeps_cache": False, "edits": [], "restore": {}}
-            read = one_pass(model, setup, bare, {**alone, "use_cache": False}, stops[:1])
+            read = one_pass(model, setup, bare, {**alone, "use_cache": False}, stops[:1], sandboxed)
             stops = stops[1:]
-        read = {**read, **one_pass(model, setup, step, inputs, stops)}
+        read = {**read, **one_pass(model, setup, step, inputs, stops, sandboxed)}
         return [read[tap] for tap in job["taps"]], read.get("final"), read.get("cache")
 
     return forward
 
 
-def one_pass(model: Envoy, setup: Setup, step: Step, inputs: Keywords, stops: list[Tap]) -> dict[Tap | str, Any]:
+def one_pass(
+    model: Envoy, setup: Setup, step: Step, inputs: Keywords, stops: list[Tap], sandboxed: bool
+) -> dict[Tap | str, Any]:
     """Edit and read at the stops, and skip the blocks after the last of them."""
     blocks = find(model, setup["blocks"])
     last = 0 if stops in ([], [EMBEDDING]) else stops[-1][1]
     visited = stops if FINAL in stops or ("resid", last) in stops else [*stops, ("resid", last)]
+    # The sandbox writes back all that it reads, on the first GPU, which a block on another cannot go on with.
+    # So what attention or an MLP writes is recorded, unless it is to be edited, and collected at the block's end.
+    edited_stops = {*step["restore"], *(edit["stop"] for edit in step["edits"])}
+    recorded = [stop for stop in stops if sandboxed and stop[0] in ("attn_out", "mlp_out") and stop not in edited_stops]
+    visited = with_block_ends(visited, recorded)
     # nnsight cannot take a mask for each kind of layer, so those are handed to the decoder itself.
     masks = inputs["attention_mask"] if isinstance(inputs.get("attention_mask"), dict) else None
     if masks is not None:
         inputs = {**inputs, "attention_mask": masks["full_attention"]}
-    with model.trace(**inputs):
+    if "logits_to_keep" in inputs:
+        # Only a tensor here keeps nnsight from taking our mask apart as a batch's. nnsight moves that tensor to
+        # the first GPU, and only one without dimensions can index states on the last.
+        inputs = {**inputs, "logits_to_keep": torch.tensor(0)}
+    with model.trace(**inputs) as tracer:
         seen = nnsight.save({})
+        recordings = {stop: tracer.cache([find(model, setup["places"][stop][0])]) for stop in recorded}
         if masks is not None:
             decoder = find(model, setup["blocks"].rpartition(".")[0])
             arguments, keywords = decoder.inputs
@@ -105,6 +124,9 @@ def one_pass(model: Envoy, setup: Setup, step: Step, inputs: Keywords, stops: li
             state, new = at_stop(step, stop, primary(value))
             value = put(model, setup, stop, value, new)
             seen[stop] = state[0, step["picks"]]
+            for inner in recorded:
+                if stop == ("resid", inner[1]):
+                    seen[inner] = collect(recordings[inner], step["picks"])
         if FINAL in stops:
             seen["final"] = state[0, step["score_picks"]]
         else:
@@ -113,6 +135,25 @@ def one_pass(model: Envoy, setup: Setup, step: Step, inputs: Keywords, stops: li
         if step["keeps_cache"]:
             seen["cache"] = model.output.past_key_values
     return seen
+
+
+def with_block_ends(stops: list[Tap], recorded: list[Tap]) -> list[Tap]:
+    """The stops that are not recorded, and the end of each block that holds one that is."""
+    visited: list[Tap] = []
+    for layer in dict.fromkeys(layer for _, layer in stops):
+        in_block = [stop for stop in stops if stop[1] == layer]
+        visited += [stop for stop in in_block if stop not in recorded]
+        if ("resid", layer) not in in_block and any(stop in recorded for stop in in_block):
+            visited.append(("resid", layer))
+    return visited
+
+
+def collect(recording: CacheView, picks: Tensor) -> Tensor:
+    (path,) = recording.keys()
+    whole = primary(recording[path].output)
+    picked = whole[0, picks]
+    whole.set_()  # frees it: a recording lasts until the request ends
+    return picked
 
 
 def fetch(model: Envoy, setup: Setup, stop: Tap) -> Output:
