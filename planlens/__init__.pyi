@@ -41,6 +41,7 @@ from .episodes.io import (
 )
 from .episodes.plans import mark_plan as mark_plan, move_plan_to_guard as move_plan_to_guard
 from .errors import PlanlensError as PlanlensError, PlanlensWarning as PlanlensWarning
+from .models.architectures import describe_architecture as describe_architecture
 from .models.load import load_model as load_model
 from .pairing import paired_diff as paired_diff
 from .primitives.attention import attention as attention, attention_patterns as attention_patterns

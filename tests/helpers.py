@@ -1,6 +1,7 @@
 """Tiny random models, and the plain Hugging Face loop that our numbers are checked against."""
 
 import contextlib
+import copy
 import functools
 import os
 from pathlib import Path
@@ -8,60 +9,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from shapes import VOCABULARY, settings_of
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 import planlens as pl
 from planlens.agents.calls import Answer, Server
+from planlens.models.classes import model_class
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("PLANLENS_TEST_DATA", ROOT.parent / "shared" / "data"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCABULARY = 600
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-_MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
-_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
-SHAPES = {
-    "llama": {},
-    "qwen3": {"head_dim": 16},
-    "gemma": {"head_dim": 16},
-    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0, **_MIXED},
-    "gemma3_text": {"head_dim": 16, **_MIXED},
-    "gemma4_text": {
-        "head_dim": 16,
-        "global_head_dim": 16,
-        "num_hidden_layers": 4,
-        "num_kv_shared_layers": 2,
-        "sliding_window": 20,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-        "vocab_size_per_layer_input": VOCABULARY,
-        "hidden_size_per_layer_input": 8,
-    },
-    # With a vision tower, as the larger checkpoints are published.
-    "gemma3": {"vision_config": _VISION | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4},
-    "gemma4": {"vision_config": _VISION | {"num_key_value_heads": 2, "head_dim": 8}, "audio_config": None},
-    "gpt2": {"num_key_value_heads": 4},
-    "gpt_neox": {"num_key_value_heads": 4},
-    "gpt_oss": {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1, **_MIXED},
-    "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5},
-    "mistral": {"sliding_window": 20},
-    "mixtral": {"sliding_window": 20, "num_local_experts": 2},
-    "olmo2": {},
-    "olmo3": _MIXED,
-    "phi3": {"sliding_window": 20},
-    "qwen2": {"use_sliding_window": True, **_MIXED},
-    "qwen3_moe": {"use_sliding_window": True, "sliding_window": 20, "num_experts": 2, "num_experts_per_tok": 1},
-    "smollm3": {"use_sliding_window": True, **_MIXED},
-    # These get no mask of ours.
-    "bloom": {},
-    "gpt_neo": {"attention_types": [[["global", "local", "local"], 1]], "window_size": 20, "num_layers": 3},
-    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},  # a hybrid
-    "biogpt": {},  # which TransformerLens lacks
-}
 
 
 def tokenizer():
@@ -78,26 +40,24 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<|im_end|>", chat_template=CHATML)
 
 
-def tiny(shape, seed=0, **changes):
+def tiny(shape, seed=0, auto=None, **changes):
     """Weights large enough that attention matters, and biases and norms that are not zero and one."""
     torch.manual_seed(seed)
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": VOCABULARY}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
-    tokens = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
-    options = sizes | tokens | {"initializer_range": 0.15}
-    if "vision_config" in SHAPES[shape]:
-        options = {"text_config": options | SHAPES[f"{shape}_text"], "initializer_range": 0.15}
-    config = AutoConfig.for_model(shape, **options | SHAPES[shape] | changes)
-    model = AutoModelForCausalLM.from_config(config).eval()
+    config = AutoConfig.for_model(**copy.deepcopy(settings_of(shape)) | changes)
+    model = (auto or model_class(config)).from_config(config).eval()
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:
                 weight += 0.1 * torch.randn_like(weight)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):  # Gemma 4's, which its checkpoints do not leave at 1
+                buffer.uniform_(0.5, 0.9)
     return model
 
 
 def blocks_of(hf):
-    base = getattr(hf.base_model, "language_model", hf.base_model)
+    base = hf.get_decoder()
+    base = getattr(base, "model", base)  # Llama 4's decoder is the whole language model
     return base.h if hasattr(base, "h") else base.layers
 
 

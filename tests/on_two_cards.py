@@ -7,6 +7,7 @@ import helpers
 import numpy as np
 import pretend_gpus
 import pytest
+import torch
 from stand_in_ndif import Sandbox, StandInModel
 
 import planlens as pl
@@ -43,7 +44,8 @@ def on_cards(shape, path):
 def test_two_cards_give_the_numbers_of_the_cpu(path, use):
     if use == "gradients" and path in ("trusted", "sandbox"):
         pytest.skip("gradients need a local model")
-    with pretend_gpus.cards():
+    # Autograd has a thread for each real card, and none for a pretend one.
+    with pretend_gpus.cards(), torch.autograd.set_multithreading_enabled(False):
         work = uses(on_cards("llama", path), PROMPTS)[use]
         if path == "sandbox" and use in SANDBOX_REFUSES:
             with pytest.raises(pl.PlanlensError, match=SANDBOX_REFUSES[use]):

@@ -127,8 +127,8 @@ def test_adding_through_heads_adds_the_projection_on_their_weights(shape, tokeni
     np.testing.assert_allclose(steered - plain, [part * np.linalg.norm(V) / np.linalg.norm(part)] * 2, atol=1e-3)
 
 
-@pytest.mark.parametrize("shape", ["lfm2", "granite", "gemma4_text"])
-def test_other_architectures_are_steered_but_not_split(shape, tokenizer):
+@pytest.mark.parametrize("shape", ["lfm2", "bloom"])
+def test_other_architectures_are_steered_but_not_masked(shape, tokenizer):
     hf = tiny(shape)
     model = pl.load_model(hf, tokenizer=tokenizer, backend="nnsight" if shape == "lfm2" else None)
     with output_hook(blocks_of(hf)[0], lambda x: x.add_(torch.tensor(V).float())):
@@ -136,11 +136,20 @@ def test_other_architectures_are_steered_but_not_split(shape, tokenizer):
         new = hf.generate(torch.tensor(IDS[1:]), max_new_tokens=4, do_sample=False)[0, -4:].tolist()
     assert_states(pl.capture(model, IDS, layers=[2], edits=pl.Add(V, 0)).values[1, 0], states)
     assert pl.generate(model, IDS, max_new_tokens=4, edits=pl.Add(V, 0))["ids"][1] == new
+    with pytest.raises(pl.PlanlensError, match="attention mask"):
+        pl.carry_over(model, RECORDS)
+
+
+def test_heads_are_not_attributed_where_a_block_is_no_plain_sum(tokenizer):
     with pytest.raises(pl.PlanlensError, match="not a plain sum"):
-        pl.attribute_heads(model, RECORDS)
-    if shape == "lfm2":
-        with pytest.raises(pl.PlanlensError, match="attention mask"):
-            pl.carry_over(model, RECORDS)
+        pl.attribute_heads(pl.load_model(tiny("bloom"), tokenizer=tokenizer), RECORDS)
+
+
+@pytest.mark.parametrize(("shape", "layers"), [("lfm2", {1}), ("granite", {0, 1, 2}), ("gemma4_text", {0, 1, 2, 3})])
+def test_heads_are_attributed_in_the_layers_that_have_them(shape, layers, tokenizer):
+    heads = pl.attribute_heads(pl.load_model(tiny(shape), tokenizer=tokenizer), RECORDS[:1]).heads
+    assert set(heads["layer"]) == layers
+    assert heads["write"].abs().min() > 0
 
 
 def test_a_bridge_that_the_user_loaded_gives_the_same(model, tokenizer):

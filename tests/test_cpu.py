@@ -7,9 +7,9 @@ import pytest
 import torch
 from helpers import plain_states, tiny
 from hypothesis import given, strategies as st
+from shapes import PACKABLE
 
 import planlens as pl
-from planlens.models.anatomy import PACKABLE
 from planlens.models.local import attention, cpu
 
 HAS_ONEDNN = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this PyTorch has no oneDNN")

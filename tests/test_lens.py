@@ -9,6 +9,7 @@ from helpers import blocks_of, plain_states, short_episode, tiny
 from safetensors.torch import load_file, save_file
 
 import planlens as pl
+from planlens.models.architectures import KNOWN
 from planlens.models.engine.shipped import kernel
 
 PROMPTS = [list(range(10, 70)), [*range(10, 40), 5, 6, 7], [9, 8]]
@@ -117,7 +118,7 @@ def test_weights_changed_through_the_bridge_are_used(tokenizer):
 
 
 def test_the_self_check_catches_a_model_that_ignores_position_ids(tokenizer, monkeypatch):
-    monkeypatch.setattr("planlens.models.anatomy.PACKABLE", {"bloom", "llama"})
+    monkeypatch.setitem(KNOWN, "bloom", KNOWN["llama"])
     hf = tiny("llama")
     rotary = type(hf.model.rotary_emb)
     rotate = rotary.forward

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_states, masked_pass, output_hook, plain_logprobs, plain_states, tiny
+from shapes import PACKABLE
 
 import planlens as pl
-from planlens.models.anatomy import PACKABLE
 from planlens.models.engine.memory import Memory
 from planlens.models.engine.shipped import kernel
 from planlens.models.local import long_past

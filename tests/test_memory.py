@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import SHAPES, plain_logprobs, plain_states, tiny
+from helpers import plain_logprobs, plain_states, tiny
+from shapes import PACKABLE
 
 import planlens as pl
-from planlens.models.anatomy import PACKABLE
 from planlens.models.engine.decoding import Decoding
 from planlens.models.engine.memory import Memory
 from planlens.prompts.tree import Prompt, Tree
@@ -31,7 +31,7 @@ def greedy(hf, ids, count):
 
 @pytest.mark.parametrize(
     ("shape", "backend"),
-    [(s, "transformer_lens") for s in SHAPES if s in PACKABLE] + [(s, "nnsight") for s in ("gemma2", "gpt2", "lfm2")],
+    [(s, "transformer_lens") for s in PACKABLE] + [(s, "nnsight") for s in ("gemma2", "gpt2", "lfm2")],
 )
 def test_generation_states_and_scores_over_several_steps(shape, backend, tokenizer):
     hf, memory = tiny(shape), Memory()

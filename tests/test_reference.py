@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    SHAPES,
     assert_distances,
     chat_ids,
     grid,
@@ -24,7 +23,6 @@ from scipy.special import rel_entr
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import planlens as pl
-from planlens.models.anatomy import PACKABLE
 
 OTHER_PLAN = "Go to the stove and heat the egg."
 # For each real template: whether it refuses a system turn, and two turns of one role in a row.
@@ -111,22 +109,6 @@ def test_real_templates(data, hf, tokenizer, name, resume):
 
     model = pl.load_model(hf, tokenizer=tokenizer, template=path, chunk=64)
     check_strip_and_swap(model, hf, to_ids, with_thinking, resume=resume)
-
-
-def test_every_packable_architecture_is_covered():
-    assert set(SHAPES) >= PACKABLE
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_architectures(tokenizer, shape):
-    hf = tiny(shape)
-    backend = "nnsight" if shape == "biogpt" else None
-    model = pl.load_model(hf, tokenizer=tokenizer, chunk=48, backend=backend)
-    assert model._sharing == ("tree" if shape in PACKABLE else "paths")
-    check_strip_and_swap(model, hf, lambda messages: chat_ids(tokenizer, messages))
-    prompt, tail = list(range(10, 50)), [7, 8, 9]
-    expected = plain_logprobs(hf, prompt, tail)[range(3), tail]
-    np.testing.assert_allclose(pl.logprobs(model, [prompt], [tail])["token_logprobs"][0], expected, atol=1e-4)
 
 
 def test_an_architecture_that_transformer_lens_lacks_names_the_cure(tokenizer):

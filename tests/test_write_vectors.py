@@ -12,7 +12,7 @@ def test_whole_writes_equal_those_from_the_weights(subject):
     model, hf, _ = subject
     sequences = [[5, 9, 14, 20], [5, 9, 30]]
     tree = Tree([Prompt.last_token(ids) for ids in sequences])
-    extras = next(model.read([tree], Reading.of_writes(1, None, 0, vectors=True))).extras
+    extras = next(model.read([tree], Reading(model.write_taps(1), writes=True, vectors=True))).extras
     assert extras["writes"].shape == (2, 2, model.n_heads + 2, model.d_model)
     for row, ids in enumerate(sequences):
         parts, total, _ = plain_writes(hf, ids, 1)
@@ -22,6 +22,6 @@ def test_whole_writes_equal_those_from_the_weights(subject):
 
 
 def test_vectors_count_in_the_digest_only_when_asked_for():
-    projected = Reading.of_writes(1, None, 0)
+    projected = Reading([("resid", 1)], writes=True)
     assert projected.digest() == digest(projected.taps, 0, True, None)
-    assert Reading.of_writes(1, None, 0, vectors=True).digest() != projected.digest()
+    assert Reading(projected.taps, writes=True, vectors=True).digest() != projected.digest()

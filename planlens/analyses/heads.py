@@ -17,6 +17,7 @@ from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError
 from planlens.files import PathLike, guarding_inputs
 from planlens.hashing import digest
+from planlens.models.base import Model
 from planlens.models.load import ModelLike, load_model
 from planlens.primitives.attention import attention
 from planlens.primitives.step_prompts import step_prompts
@@ -27,13 +28,17 @@ from planlens.report.plots import panels
 from planlens.report.result import Result
 from planlens.storage.folder import Folder, Kind, figures
 
+_VALUES = ("write", "attention", "sink")
+
 
 @dataclass(frozen=True, repr=False)
 class HeadAttribution(Result):
     """What `attribute_heads` gives.
 
     `writes` has a row for each step and part: `embed`, and in each layer every `head`, the projection's `bias` and the
-    `mlp`. A step's writes add up to its `total` in `steps`. A head's `attention` is its share on the plan.
+    `mlp`. A step's writes add up to its `total` in `steps`. A head's `attention` is its share on the plan, and
+    in a model with attention sinks, `sink` is its share on no token. Where a block adds more than a bias, as a hybrid's
+    recurrent layer does, that part is named `other`.
     """
 
     writes: pd.DataFrame
@@ -55,7 +60,7 @@ class HeadAttribution(Result):
         """
         rows = self.writes[self.writes["part"] == "head"]
         table = (
-            rows.groupby(["layer", "head"], as_index=False)[["write", "attention"]]
+            rows.groupby(["layer", "head"], as_index=False)[[name for name in _VALUES if name in rows]]
             .mean()
             .astype({"layer": int, "head": int})
         )
@@ -83,6 +88,8 @@ class HeadAttribution(Result):
             f"The top 3 of {len(self.heads)} heads carry {self.top_share():.0%} of all heads' writes to layer "
             f"{self.layer}. The parts add up to the state with a relative error of {self.reconstruction_error:.1g}."
         )
+        if "sink" in self.heads:
+            report.text(f"On average a head gives {self.heads['sink'].mean():.0%} of its attention to its sink.")
         left, right = panels(2)
         plot_heads(self.heads, left)
         plot_heads(self.heads, right, value="attention")
@@ -125,6 +132,10 @@ def attribute_heads(
     )  # fmt: skip
     steps = changed_steps(prompts, max_offset)
     other = prompts.provenance["conditions"][0]
+    head_layers = [number for number in model.head_layers if number <= layer]
+    if not head_layers:
+        raise PlanlensError(f"{model.name} has no attention heads up to layer {layer}: read a later layer")
+    spans = {"attention": "span:plan"} | ({"sink": "sink"} if model.has_sinks() else {})
 
     def split(names: list[str]) -> pd.DataFrame:
         chosen = [step for name in names for step in steps[name]]
@@ -133,29 +144,33 @@ def attribute_heads(
         along = "difference" if onto is None else onto
         written = writes(model, originals, layer=layer, along=along, minus=others, progress=False)
         by_part = np.dstack([written.heads, written.bias, written.mlp])  # [step, layer, part]
-        on_plan = np.full(by_part.shape, np.nan)
-        if model.takes_masks():
-            shares = attention(model, originals, "span:plan", layers=range(layer + 1), progress=False)
-            on_plan[..., :-2] = shares.values[..., 0]
+        shares = np.full((*by_part.shape, len(spans)), np.nan)
+        if model.reads_attention():
+            found = attention(model, originals, list(spans.values()), layers=head_layers, progress=False)
+            shares[:, head_layers, :-2] = found.values
+        by_span = rearrange(shares, "step layer part span -> span step (layer part)")
         return pd.DataFrame(map(labels_of, chosen)).assign(
             total=written.total,
             reconstruction_error=written.error,
             plan_share_of_tokens=[len(prompt.positions("span:plan")) / len(prompt.ids) for prompt in originals],
             write=list(np.c_[written.embed, rearrange(by_part, "step layer part -> step (layer part)")]),
-            attention=list(np.c_[written.embed * np.nan, rearrange(on_plan, "step layer part -> step (layer part)")]),
+            **{name: list(np.c_[written.embed * np.nan, some]) for name, some in zip(spans, by_span, strict=True)},
         )
 
     settings = {"layer": layer, "paired": paired, "direction": None if onto is None else digest(onto.tobytes())}
     provenance = model.provenance() | prompts.provenance | {"settings": settings}
     table = resumable(folder, provenance, keys_of(steps), split, progress)
-    by_part = table[["episode", "step", "offset"]].merge(_parts(layer + 1, model.n_heads), how="cross")
-    by_part = by_part.assign(**{name: np.concatenate(table.pop(name)) for name in ("write", "attention")})
+    by_part = table[["episode", "step", "offset"]].merge(_parts(model, layer + 1), how="cross")
+    by_part = by_part.assign(**{name: np.concatenate(table.pop(name)) for name in ("write", *spans)})
+    by_part = by_part[by_part["head"].isna() | by_part["layer"].isin(head_layers)].reset_index(drop=True)
     return HeadAttribution(by_part, table, layer, provenance, prompts.notes)._write(folder)
 
 
-def _parts(layers: int, heads: int) -> pd.DataFrame:
+def _parts(model: Model, layers: int) -> pd.DataFrame:
+    heads = model.n_heads
+    rests = ["other" if model.has_other_writes(layer) else "bias" for layer in range(layers)]
     return pd.DataFrame({
-        "part": ["embed", *(["head"] * heads + ["bias", "mlp"]) * layers],
+        "part": ["embed", *(part for rest in rests for part in ["head"] * heads + [rest, "mlp"])],
         "layer": pd.array([None, *np.repeat(range(layers), heads + 2)], dtype="Int64"),
         "head": pd.array([None, *[*range(heads), None, None] * layers], dtype="Int64"),
     })  # fmt: skip

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from einops import rearrange
 from numpy.typing import ArrayLike
 from scipy.linalg import orth
 
@@ -32,12 +33,21 @@ def block_layers(model: Model, site: str, layers: Any) -> list[int]:
     return [int(layer) for layer in found]
 
 
-def check_width(model: Model, site: str, width: int, what: str) -> None:
-    expected = model.d_model if site != "heads" else model.head_width and model.n_heads * model.head_width
+def fitted(model: Model, site: str, layer: int, values: np.ndarray, what: str) -> np.ndarray:
+    """`values[…, width]`, checked against the site's width. Heads lose any zeros that padded them."""
+    expected = model.n_heads * model.head_width_at(layer) if site == "heads" else model.d_model
+    width = values.shape[-1]
+    if site == "heads" and 0 < expected < width and width % model.n_heads == 0:
+        by_head = rearrange(values, "... (head width) -> ... head width", head=model.n_heads)
+        own, padding = np.split(by_head, [model.head_width_at(layer)], axis=-1)
+        if not np.nan_to_num(padding).any():
+            return rearrange(own, "... head width -> ... (head width)")
     if expected and width != expected:
+        place = f"the heads of layer {layer}" if site == "heads" else site
         raise PlanlensError(
-            f"{what} has width {width}, and {model.name} has {expected} at {site}: take it from this model"
+            f"{what} has width {width}, and {model.name} has {expected} at {place}: take it from this model"
         )
+    return values
 
 
 def check_source(model: Model, provenance: dict[str, Any], what: str) -> None:
@@ -64,7 +74,7 @@ def vectors_of(model: Model, direction: Any, layers: Any) -> tuple[str, dict[int
     for layer, vector in vectors.items():
         if vector.ndim != 1:
             raise PlanlensError(f"a direction is one vector, and this has the shape {vector.shape}")
-        check_width(model, site, len(vector), "the direction")
+        vectors[layer] = fitted(model, site, layer, vector, "the direction")
         if not (np.isfinite(vector).all() and vector.any()):
             raise PlanlensError(f"the direction for layer {layer} is zero or holds NaN, so it points nowhere")
     return site, vectors
@@ -104,6 +114,7 @@ def heads_by_layer(model: Model, heads: Any) -> dict[int, np.ndarray]:
                 f"each with heads 0 to {model.n_heads - 1}"
             )
         chosen.setdefault(int(pair[0]), np.zeros(model.n_heads, bool))[pair[1]] = True
+    model.layers("heads", list(chosen))
     return dict(sorted(chosen.items()))
 
 
@@ -118,12 +129,12 @@ class HeadSpace:
         model.require_sum()
         chosen, prompts = heads_by_layer(model, heads), []
         for layer, mask in chosen.items():
-            columns = np.repeat(mask, model.head_width or 0)
+            columns = np.repeat(mask, model.head_width_at(layer))
             basis = np.vstack([np.zeros(len(columns)), np.eye(len(columns))[columns]])
             change = Change("replace", basis, ("heads", layer))
             prompts += [Prompt(_FIRST, _FIRST, marks=(Mark(change, _FIRST, row),)) for row in range(len(basis))]
         (readout,) = model.run([Tree(prompts)], "attn_out", list(chosen))
-        counts = [1 + mask.sum() * (model.head_width or 0) for mask in chosen.values()]
+        counts = [1 + mask.sum() * model.head_width_at(layer) for layer, mask in chosen.items()]
         written = [part[:, i] for i, part in enumerate(np.split(readout.states.astype(float), np.cumsum(counts)[:-1]))]
         self._bases = {layer: orth((rows[1:] - rows[0]).T, 1e-5) for layer, rows in zip(chosen, written, strict=True)}
 

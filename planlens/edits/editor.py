@@ -116,12 +116,14 @@ class Editor:
                 f"this needs states from capture{'' if heads is None else ', with site=heads'}, not {states!r:.80}"
             )
         directions.check_source(self._model, states.provenance, "each state")
-        directions.check_width(self._model, states.site, states.values[0, 0].size, "each state")
         masks = {} if heads is None else directions.heads_by_layer(self._model, heads)
         picked = directions.block_layers(self._model, states.site, pick_layers(list(masks) or layers, states.layers))
-        return [
-            Change("replace", states.at(x).reshape(len(states), -1), (states.site, x), masks.get(x)) for x in picked
-        ]
+        changes = []
+        for layer in picked:
+            flat = states.at(layer).reshape(len(states), -1)
+            values = directions.fitted(self._model, states.site, layer, flat, "each state")
+            changes.append(Change("replace", values, (states.site, layer), masks.get(layer)))
+        return changes
 
 
 class _Sources:

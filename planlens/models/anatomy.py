@@ -1,4 +1,4 @@
-"""Where things are in a Hugging Face model, and which short cuts are safe on it."""
+"""Where things are in a Hugging Face model."""
 
 import functools
 import inspect
@@ -10,131 +10,174 @@ from torch import nn
 from transformers import DynamicCache, PretrainedConfig
 
 from planlens.errors import PlanlensError
-from planlens.layers import EMBED, FINAL_NORM
-from planlens.models.engine.jobs import FINAL, SITES
+from planlens.layers import EMBED
+from planlens.models import architectures
+from planlens.models.architectures import Architecture
+from planlens.models.engine.jobs import FINAL
 from planlens.models.engine.types import Keywords, Setup, Tap
-from planlens.models.local import internals
-from planlens.prompts.tree import Sharing
 
 if TYPE_CHECKING:  # importing it takes seconds
     from transformers import PreTrainedModel
 
-# The architectures that the tests show to obey our mask and position ids, sliding windows included.
-# A self-check cannot stand in for this list: a window or a chunked attention only bites on long input.
-PACKABLE = frozenset(
-    "gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text gpt2 gpt_neox gpt_oss granite llama mistral "  # noqa: SIM905
-    "mixtral olmo2 olmo3 phi3 qwen2 qwen3 qwen3_moe smollm3".split()
-)
+PARTS = ("attn_out", "mlp_out", "layer_input")  # what a block adds to the residual stream
 
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm", "layer_norm")
 _ATTENTIONS = ("self_attn", "attn", "attention", "self_attention")
-_MLPS = ("mlp", "feed_forward", "block_sparse_moe")
+_MIXERS = ("linear_attn", "conv", "mamba")  # what a hybrid's other layers have in place of attention
+_MLPS = ("mlp", "feed_forward", "block_sparse_moe", "shared_mlp")
 _PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense")
+_OTHER_TOWERS = ("vision", "visual", "audio")
 
 
-def best_sharing(config: PretrainedConfig) -> Sharing:
-    text = config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    kinds = [part.get("rope_type") for part in (rope, *rope.values()) if isinstance(part, dict)]
-    if {"dynamic", "longrope"} & {*kinds}:
-        return "none"  # these rotate by the length of the pass, so a prefix's states depend on what follows
-    masked = internals.attention_implementation(config) in (None, "eager", "sdpa")
-    return "tree" if config.model_type in PACKABLE and masked else "paths"
+@dataclass(frozen=True)
+class Block:
+    """One block. Paths are relative to it."""
 
+    sites: dict[str, str]  # the module of each site that the block has
+    mlp: str | None
+    head_width: int  # 0 without heads
+    normed: bool  # whether attention's output is normed before it is added to the residual
+    has_sinks: bool  # whether each head can attend to nothing, as gpt-oss's can
+    is_scaled: bool  # whether the block multiplies its whole output by a stored number, as Gemma 4's does
 
-def attention_windows(config: PretrainedConfig) -> dict[str, int | None]:
-    """For each kind of attention layer, how far back it looks. None is all the way."""
-    window = getattr(config, "sliding_window", None)
-    if config.model_type in ("mistral", "mixtral", "phi3", "qwen3_moe"):  # one mask for every layer
-        return {"all": window}
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        return {"full_attention": None, "sliding_attention": window}
-    return {"all": None}
+    @classmethod
+    def of(cls, block: nn.Module, architecture: Architecture, heads: int) -> "Block":
+        attention = _child(block, architecture.attention, _ATTENTIONS)
+        mlp = _child(block, architecture.mlp, _MLPS)
+        sandwiched = hasattr(block, "post_feedforward_layernorm")
+        attention_norm = _child(block, architecture.attention_norm, ("post_attention_layernorm",) * sandwiched)
+        sites = {
+            "attn_out": attention_norm or attention or _child(block, None, _MIXERS),
+            "mlp_out": _child(block, architecture.mlp_norm, ("post_feedforward_layernorm",)) or mlp,
+            "layer_input": _child(block, None, ("post_per_layer_input_norm",)),
+        }
+        module = getattr(block, attention) if attention else nn.Identity()
+        head_width = 0
+        if projection := _child(module, architecture.projection, _PROJECTIONS):
+            linear = getattr(module, projection)
+            width = getattr(linear, "in_features", None) or getattr(linear, "nx", 0)  # GPT-2's Conv1D says nx
+            head_width = width // heads if heads and width % heads == 0 else 0
+            sites["heads"] = f"{attention}.{projection}" if head_width else None
+        if hasattr(module, "q_proj"):
+            sites["queries"] = f"{attention}.q_proj"
+        found = {site: path for site, path in sites.items() if path}
+        has_sinks = getattr(module, "sinks", None) is not None
+        return cls(found, mlp, head_width, attention_norm is not None, has_sinks, hasattr(block, "layer_scalar"))
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    """Dotted paths of modules. Those inside a block are relative to it, and None where it has none."""
+    """Dotted paths of modules, and each block's parts."""
 
     embed: str
     blocks: str
-    count: int
     final_norm: str
     unembed: str
-    inner: dict[str, str | None]
-    mlp: str | None
+    layers: list[Block]
     forward_options: Keywords
+    architecture: Architecture
+    block_scales: list[float]  # what each block multiplies its output by. The self-check measures them.
 
     @classmethod
     def of(cls, model: "PreTrainedModel") -> "Anatomy":
-        count = model.config.get_text_config().num_hidden_layers
+        architecture = architectures.architecture_of(model.config)
+        text = model.config.get_text_config()
+        count = text.num_hidden_layers
         modules = dict(model.named_modules())
+        paths = {id(module): path for path, module in modules.items()}
+        embed = paths.get(id(model.get_input_embeddings()))
+        unembed = paths.get(id(model.get_output_embeddings()))
         stacks = [
             path
             for path, module in modules.items()
             if isinstance(module, nn.ModuleList) and len(module) == count
-            if "vision" not in path and "audio" not in path
+            if path == architecture.blocks or not (architecture.blocks or any(name in path for name in _OTHER_TOWERS))
         ]
-        parent = stacks[0].rpartition(".")[0] if stacks else ""
-        norm = _child(modules[parent], _FINAL_NORMS)
-        paths = {id(module): path for path, module in modules.items()}
-        embed = paths.get(id(model.get_input_embeddings()))
-        unembed = paths.get(id(model.get_output_embeddings()))
-        if not stacks or norm is None or embed is None or unembed is None:
+        # A tower may have as many blocks as the language model, whose own lie beside the embedding.
+        beside = [path for path in stacks if path.rpartition(".")[0] == (embed or "").rpartition(".")[0]]
+        blocks = next(iter(beside + stacks), "")
+        parent = blocks.rpartition(".")[0]
+        norm = architecture.final_norm or f"{parent}.{_child(modules[parent], None, _FINAL_NORMS)}".lstrip(".")
+        if not blocks or norm not in modules or embed is None or unembed is None:
             raise PlanlensError(
-                f"cannot find the blocks, final norm and output layer of {type(model).__name__}: "
-                "planlens reads decoder-only language models (AutoModelForCausalLM)"
+                f"cannot find the blocks, final norm and output layer of {type(model).__name__}. If it is a "
+                "decoder-only language model, give their paths to describe_architecture"
             )
-        block = modules[stacks[0]][0]
-        attention = _child(block, _ATTENTIONS)
-        mlp = _child(block, _MLPS)
-        projection = _child(getattr(block, attention), _PROJECTIONS) if attention else None
-        inner = {"attn_out": attention, "mlp_out": mlp, "heads": projection and f"{attention}.{projection}"}
-        if hasattr(block, "post_feedforward_layernorm"):  # what is added to the residual is normed first
-            inner |= {"attn_out": "post_attention_layernorm", "mlp_out": "post_feedforward_layernorm"}
-        # Logits at one position only. Given a number and not a tensor, Gemma 4 would drop the other positions
-        # from its later blocks, and nnsight would take our masks apart as if they were a batch's.
+        per_layer = text.per_layer_config if text.is_heterogeneous else [text] * count
+        counts = [getattr(one, "num_attention_heads", 1) for one in per_layer]
+        heads = architectures.head_count(model.config)
+        layers = [
+            Block.of(block, architecture, heads if own == heads else 0)
+            for block, own in zip(modules[blocks], counts, strict=True)
+        ]
+        _check_names(modules[blocks], architecture)
+        # Logits at one position only. Given a number, Gemma 4 would drop the other positions from its later blocks.
+        # A tensor would be moved to the first GPU, and could not index states on the last.
         trims = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-        options = {"logits_to_keep": torch.tensor([0])} if trims else {}
-        return cls(embed, stacks[0], count, f"{parent}.{norm}", unembed, inner, mlp, options)
+        options = {"logits_to_keep": slice(0, 1)} if trims else {}
+        return cls(embed, blocks, norm, unembed, layers, options, architecture, [1.0] * count)
+
+    @property
+    def count(self) -> int:
+        return len(self.layers)
+
+    def has(self, tap: Tap) -> bool:
+        return tap in self._places
+
+    def taps(self, sites: tuple[str, ...], layers: int) -> list[Tap]:
+        """Those of the sites that each of the first `layers` blocks has, in the order given."""
+        return [(site, layer) for layer in range(layers) for site in sites if self.has((site, layer))]
 
     def locate(self, tap: Tap) -> tuple[str, str]:
         """The module whose `input` or `output` a tap reads."""
-        site, layer = tap
-        if layer == EMBED:
-            return f"{self.blocks}.0", "input"
-        if layer == FINAL_NORM:
-            return self.final_norm, "output"
-        if site == "resid":
-            return f"{self.blocks}.{layer}", "output"
-        return f"{self.blocks}.{layer}.{self.inner[site]}", "input" if site == "heads" else "output"
+        if not self.has(tap):
+            raise PlanlensError(f'this model has no {tap[0]} at layer {tap[1]}: read site="resid"')
+        return self._places[tap]
 
     @functools.cached_property
     def _places(self) -> dict[Tap, tuple[str, str]]:
-        taps: list[Tap] = [(site, layer) for site in SITES for layer in range(self.count)]
-        return {tap: self.locate(tap) for tap in [*taps, ("resid", EMBED), FINAL]}
+        places: dict[Tap, tuple[str, str]] = {("resid", EMBED): (f"{self.blocks}.0", "input")}
+        places[FINAL] = self.final_norm, "output"
+        for layer, block in enumerate(self.layers):
+            places["resid", layer] = f"{self.blocks}.{layer}", "output"
+            for site, path in block.sites.items():
+                places[site, layer] = f"{self.blocks}.{layer}.{path}", "input" if site == "heads" else "output"
+        return places
 
     def setup(self, config: PretrainedConfig, dtype: torch.dtype, device: torch.device | str) -> Setup:
         text = config.get_text_config()
-        scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+        logit_scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+        is_tempered = bool(architectures.tempered_layers(config))
         return {
             "dtype": dtype,
             "device": str(device),
-            "windows": attention_windows(text),
+            "windows": architectures.attention_windows(config),
+            "unmasked": architectures.recurrent_kinds(config),
+            "tempering": (text.floor_scale, text.attn_scale) if is_tempered else None,
             "cache_class": DynamicCache,
             "forward_options": self.forward_options,
-            "heads": getattr(text, "num_attention_heads", 1),
-            "normed": self.inner["attn_out"] == "post_attention_layernorm",
-            "write_scale": 1.0,
+            "heads": architectures.head_count(config),
+            "gated": self.architecture.gated,
+            "normed": [block.normed for block in self.layers],
+            "write_scale": self.architecture.write_scale or getattr(text, "residual_multiplier", None) or 1.0,
+            "block_scales": self.block_scales,
             "places": self._places,
             "embed": self.embed,
             "blocks": self.blocks,
             "final_norm": self.final_norm,
             "unembed": self.unembed,
-            "logit_scale": scale,
+            "logit_scale": self.architecture.logit_scale or logit_scale,
             "logit_cap": getattr(text, "final_logit_softcapping", None),
         }
 
 
-def _child(module: nn.Module, names: tuple[str, ...]) -> str | None:
+def _child(module: nn.Module, given: str | None, usual: tuple[str, ...]) -> str | None:
+    names = (given,) if given else usual
     return next((name for name in names if isinstance(getattr(module, name, None), nn.Module)), None)
+
+
+def _check_names(blocks: nn.Module, architecture: Architecture) -> None:
+    names = {path.rpartition(".")[2] for path, _ in blocks.named_modules()}
+    for field in ("attention", "projection", "mlp", "attention_norm", "mlp_norm"):
+        if (name := getattr(architecture, field)) and name not in names and not hasattr(next(blocks.children()), name):
+            raise PlanlensError(f"no block has a module named {name!r}: correct {field}= in describe_architecture")

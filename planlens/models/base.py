@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,15 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
-from planlens.layers import Layer, resolve_layers
-from planlens.models import selfcheck
-from planlens.models.anatomy import Anatomy, best_sharing
+from planlens.layers import EMBED, Layer, resolve_layers
+from planlens.models import architectures, selfcheck
+from planlens.models.anatomy import PARTS, Anatomy
 from planlens.models.engine.decoding import Decoded, Decoding, Written, like_lengths, make_batch
 from planlens.models.engine.jobs import SITES, Reading, Readout
 from planlens.models.engine.memory import Memory
 from planlens.models.engine.types import Batch, Job, LensRequest, Result, Tap
 from planlens.prompts.template import Template
-from planlens.prompts.tree import Prompt, Tree
+from planlens.prompts.tree import Prompt, Sharing, Tree
 from planlens.version import __version__
 
 Progress = Callable[[float], object]  # told how many more of the trees' tokens are done
@@ -42,6 +42,7 @@ class Model(ABC):
     backend: str
     revision: str | None = None  # the commit, where the model was loaded by name
     expected_precision = "float32"  # what a dry run assumes
+    _keeps_caches = False  # whether a hybrid's cache can be copied between passes
     _anatomy: Anatomy
     _eos: list[int]
     _wrapped: Any  # an nnsight model or a bridge; neither library is imported until it is used
@@ -55,15 +56,16 @@ class Model(ABC):
         self.template = template
         self.n_layers: int = text.num_hidden_layers
         self.d_model: int = text.hidden_size
-        self.n_heads: int = getattr(text, "num_attention_heads", 1)
-        same_heads = getattr(text, "global_head_dim", None) in (None, getattr(text, "head_dim", None))
-        self.head_width: int | None = (
-            (getattr(text, "head_dim", None) or self.d_model // self.n_heads) if same_heads else None
-        )
+        self.n_heads = architectures.head_count(config)
+        self.head_layers = architectures.head_layers(config)
         self.window: int | None = getattr(text, "max_position_embeddings", None)
         self._vocabulary: int = text.vocab_size
         self._chunk = chunk
-        self._sharing = best_sharing(config)
+        self._sharing = architectures.best_sharing(config)
+        if self._sharing == "branches" and not self._keeps_caches:
+            self._sharing = "paths"
+        self._tempered = tuple(architectures.tempered_layers(config))
+        self._described = architectures.described(config)
         self._is_ready = self._decomposes = self._scores = False
 
     def __repr__(self) -> str:
@@ -100,6 +102,7 @@ class Model(ABC):
             "blocks": self.n_layers,
             "backend": self.backend,
             "precision": str(self.ready()._dtype).removeprefix("torch."),
+            **({"architecture": asdict(self._described)} if self._described else {}),
             **self._provenance(),
             **self.template.provenance(),
             "versions": versions,
@@ -115,7 +118,35 @@ class Model(ABC):
         resolved = resolve_layers(layers, self.n_layers)
         if site != "resid" and any(isinstance(layer, str) for layer in resolved):
             raise PlanlensError(f"{site} exists only inside blocks: give layers from 0 to {self.n_layers - 1}")
-        return resolved
+        if site != "heads":
+            return resolved
+        with_heads = [layer for layer in resolved if layer in self.head_layers]
+        if not with_heads or (layers is not None and with_heads != resolved):
+            raise PlanlensError(f"only the layers {self.head_layers} of {self.name} have attention heads: choose those")
+        return with_heads
+
+    @property
+    def head_width(self) -> int | None:
+        """The width of one head, or None if layers differ in that."""
+        widths = {*map(self.head_width_at, self.head_layers)}
+        return widths.pop() if len(widths) == 1 else None
+
+    def head_width_at(self, layer: int) -> int:
+        """The width of one head at this layer, or 0 if planlens finds none there."""
+        return self.ready()._anatomy.layers[layer].head_width
+
+    def has_sinks(self) -> bool:
+        """Whether a head can give some of its attention to no token."""
+        return any(block.has_sinks for block in self.ready()._anatomy.layers)
+
+    def has_other_writes(self, layer: int) -> bool:
+        """Whether this block adds more than its attention heads, their bias and its MLP."""
+        return layer not in self.head_layers or self.ready()._anatomy.has(("layer_input", layer))
+
+    def write_taps(self, layer: int) -> list[Tap]:
+        """All that the state at `layer` is split into, and then that state."""
+        self.require_sum()
+        return [("resid", EMBED), *self._anatomy.taps(("heads", *PARTS), layer + 1), ("resid", layer)]
 
     def check_ids(self, ids: np.ndarray, extra: int = 0) -> None:
         if not len(ids):
@@ -157,13 +188,17 @@ class Model(ABC):
     ) -> Iterator[Readout]:
         """`run`, for any mixture of sites."""
         self.ready()
-        for readout in self._run(self._checked(trees, reading), reading, progress, folder, memory):
-            if reading.spans and np.abs(readout.extras["attention"].sum(-1) - 1).max() > 0.05:
+        for readout in self._run(self._checked(trees, reading), self._for_model(reading), progress, folder, memory):
+            missing = 1 - readout.extras["attention"].sum(-1) if reading.spans else np.zeros(1)
+            if missing.min() < -0.05 or (missing.max() > 0.05 and not self.has_sinks()):
                 raise PlanlensError(f"the attention of {self.name} does not add up to 1, so planlens cannot read it")
             yield readout
 
+    def _for_model(self, reading: Reading) -> Reading:
+        return replace(reading, tempered=self._tempered)
+
     def require_sum(self) -> None:
-        if not (self.ready()._decomposes and self._anatomy.inner["heads"] and self.head_width):
+        if not (self.ready()._decomposes and all(map(self.head_width_at, self.head_layers))):
             raise PlanlensError(
                 f"the blocks of {self.name} are not a plain sum of attention heads and an MLP, so its states cannot "
                 "be split among them: edits of the residual stream still work"
@@ -178,6 +213,9 @@ class Model(ABC):
             self._require_scores()
         eos = sorted({*self._eos, self.tokenizer.eos_token_id} - {None})
         alone = any(prompt.needs_own_pass for prompt in prompts)
+        if self._tempered:  # a query's temperature would count the padding before it
+            longest = max((len(prompt.held) for prompt in prompts), default=0) + decoding.max_new_tokens
+            alone = alone or longest >= self.config.get_text_config().floor_scale
         groups = like_lengths(prompts, decoding.max_new_tokens, 1 if alone else self._generation_tokens())
         grouped = [[prompts[i] for i in group] for group in groups]
         batches = [make_batch([prompts[i] for i in g], [seeds[i] for i in g], decoding, eos) for g in groups]
@@ -209,9 +247,9 @@ class Model(ABC):
         for tree in trees:
             if any(tree.scored):
                 self._require_scores()
-            if (reading.spans or any(change.tap is None for change, *_ in tree.changes)) and not (
-                self.takes_masks() and tree.sharing == "tree"
-            ):
+            hides = any(change.kind == "hide" for change, *_ in tree.changes)
+            allowed = self.takes_masks() if hides else self.reads_attention()
+            if (hides or reading.spans) and not (allowed and tree.sharing == "tree"):
                 raise PlanlensError(
                     f"hiding text and reading attention need our attention mask, which {self.name} does not take: "
                     "use an architecture that gets the whole tree (see docs/models.md), with no hooks on the model "
@@ -222,6 +260,9 @@ class Model(ABC):
     def takes_masks(self) -> bool:
         return self._sharing == "tree"
 
+    def reads_attention(self) -> bool:
+        return self._sharing == "tree" or (self._sharing == "branches" and self._decomposes)
+
     def _require_scores(self) -> None:
         if not self._scores:
             raise PlanlensError(
@@ -231,8 +272,8 @@ class Model(ABC):
 
     def _lacking_sites(self, taps: Sequence[Tap]) -> set[str]:
         """The sites that no module of the Hugging Face model gives. Before the self-check, none is known."""
-        sites = {site for site, _ in taps} - {"resid"} if self._is_ready else set()
-        return {site for site in sites if not (self._decomposes and self._anatomy.inner.get(site))}
+        inner = [tap for tap in taps if tap[0] != "resid"] if self._is_ready else []
+        return {tap[0] for tap in inner if not self._anatomy.has(tap) or (tap[0] in PARTS and not self._decomposes)}
 
     def _require_parts(self, taps: Sequence[Tap]) -> None:
         if lacking := self._lacking_sites(taps):
@@ -242,19 +283,22 @@ class Model(ABC):
             )
 
     def _self_check(self) -> None:
-        parts = bool(self._anatomy.inner["attn_out"] and self._anatomy.inner["mlp_out"])
-        taps = selfcheck.check_taps(self._anatomy, parts)
-        plain, tuned, logits = self._check_runs(
-            selfcheck.check_job(self._vocabulary, "none", taps),
-            selfcheck.check_job(self._vocabulary, self._sharing, taps),
-        )
-        if not all(state.isfinite().all() for state in plain["states"]):
+        plain_job = self._check_job("none", selfcheck.sum_taps(self._anatomy))
+        tuned_job = self._check_job(self._sharing, selfcheck.stream_taps(self._anatomy))
+        plain_result, tuned_result, logits = self._check_runs(plain_job, tuned_job)
+        plain = selfcheck.by_tap(plain_job, plain_result)
+        if not all(state.isfinite().all() for state in plain.values()):
             raise PlanlensError(f"{self.name} gave NaN or infinity: load it in float32 or bfloat16")
-        if not selfcheck.agree(tuned["states"], plain["states"], self._dtype):
+        if not selfcheck.agree(selfcheck.by_tap(tuned_job, tuned_result), plain, self._dtype):
             self._sharing = "none"
             warn(f"{self.name} gives other states when prompts share work, so each runs alone, more slowly")
-        self._decomposes = parts and selfcheck.adds_up(plain, self._dtype)
-        self._scores = selfcheck.close(logits[0], logits[1], self._dtype)
+        if scales := selfcheck.block_scales(self._anatomy, plain, self._dtype):
+            self._anatomy = replace(self._anatomy, block_scales=scales)
+        self._decomposes = bool(scales)
+        self._scores = selfcheck.same_logits(logits[0], logits[1], self._dtype)
+
+    def _check_job(self, sharing: Sharing, taps: list[Tap]) -> Job:
+        return selfcheck.check_job(self._vocabulary, sharing, self._for_model(Reading(taps)))
 
     @property
     @abstractmethod

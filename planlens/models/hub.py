@@ -10,6 +10,7 @@ from transformers import (
     AutoConfig,
     AutoTokenizer,
     GenerationConfig,
+    Mxfp4Config,
     PretrainedConfig,
     PreTrainedTokenizerBase,
 )
@@ -44,6 +45,9 @@ def load_weights(name: str, revision: str | None, precision: str, **placement: o
     try:
         with explained(name):
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+            if _is_mxfp4(config) and precision not in ("bfloat16", "auto"):
+                # Left packed, a GPU's kernels would compute the experts in bfloat16 whatever was asked for.
+                placement["quantization_config"] = Mxfp4Config(dequantize=True)
             model, found = model_class(config).from_pretrained(
                 name, revision=revision, dtype=precision, use_safetensors=True, output_loading_info=True, **placement
             )
@@ -58,12 +62,31 @@ def load_weights(name: str, revision: str | None, precision: str, **placement: o
     return model
 
 
+def _is_mxfp4(config: PretrainedConfig) -> bool:
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
+
+
 def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerBase:
     with explained(name, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
     if not tokenizer("some text", add_special_tokens=False)["input_ids"]:
         raise PlanlensError(f"{name} holds no tokenizer: name one with tokenizer= or --tokenizer")
     return tokenizer
+
+
+def check_round_trip(tokenizer: PreTrainedTokenizerBase, name: str) -> None:
+    """Some versions of transformers give a tokenizer another class's rules, and it then drops every space."""
+    text = "go to the desk, then open drawer 2"
+    ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+    if tokenizer.unk_token_id in ids:  # a small vocabulary of the user's own
+        return
+    back = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    without_spaces = tokenizer(text.replace(" ", ""), add_special_tokens=False)["input_ids"]
+    if ids == without_spaces or "".join(str(back).split()) != text.replace(" ", ""):
+        raise PlanlensError(
+            f"the tokenizer of {name} does not keep text whole: it gives back {text!r} as {back!r}. Install the "
+            "transformers of constraints.txt, or pass tokenizer=PreTrainedTokenizerFast.from_pretrained(name)"
+        )
 
 
 @contextlib.contextmanager

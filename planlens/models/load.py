@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from planlens.episodes.decode import read_text
 from planlens.errors import PlanlensError, warn
 from planlens.models.base import Model
-from planlens.models.hub import load_config, load_tokenizer, load_weights
+from planlens.models.hub import check_round_trip, load_config, load_tokenizer, load_weights
 from planlens.models.local import internals
 from planlens.models.local.checkpoint import open_checkpoint
 from planlens.models.local.model import LocalModel
@@ -141,6 +141,7 @@ def load_model(
 
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(str(tokenizer or name), None if tokenizer else revision)
+    check_round_trip(tokenizer, name)
     chat = Template(tokenizer, _template_source(template), template_options)
 
     arithmetic = str(wider or stored_as).removeprefix("torch.")

@@ -11,6 +11,7 @@ from planlens.edits.kinds import Edits
 from planlens.errors import PlanlensError
 from planlens.layers import Layer, Layers, pick_layers
 from planlens.models.engine.jobs import Reading
+from planlens.models.engine.types import Tap
 from planlens.models.load import ModelLike, load_model
 from planlens.primitives import work
 from planlens.primitives.inputs import Prompts, prompts_of
@@ -37,23 +38,29 @@ def attention(
     `to` lists the spans, such as `["span:plan", "observation"]`, or is a function that gives a prompt's spans as lists
     of positions. Spans may not overlap. The attention is that of the tokens `read`, averaged over them. No attention
     matrix is built, so this works on long prompts and on NDIF.
+
+    `"sink"` in the list is the share that goes to no token, which is 0 unless the model has sinks, as gpt-oss does.
     """
     model = load_model(model, lazy=True)
     picked = block_layers(model, "heads", layers)
     where = Where.parse(read)
     listed = prompts_of(model, prompts)
     places = [to] if isinstance(to, str) else to
-    spans = [places(p) if callable(places) else [p.positions(place) for place in places] for p in listed]
+    spans = [places(p) if callable(places) else [_span(p, place) for place in places] for p in listed]
+    sinks = [] if callable(places) else [number for number, place in enumerate(places) if _is_sink(place)]
     reads = [prompt.positions(where) for prompt in listed]
-    if where.each or not any(map(len, reads)) or not any(len(span) for some in spans for span in some):
+    if where.each or not any(map(len, reads)) or not (sinks or any(len(span) for some in spans for span in some)):
         raise PlanlensError(f"no prompt has tokens both at read={where.text!r} and in these spans: check the tags")
     sequences = list(map(_labelled, work.sequences_of(model, listed, reads, None, edits), spans))
-    reading = Reading([("heads", layer) for layer in range(max(picked) + 1)], spans=1 + max(map(len, spans)))
+    taps: list[Tap] = [("heads" if x in model.head_layers else "attn_out", x) for x in range(max(picked) + 1)]
+    reading = Reading(taps, spans=1 + max(map(len, spans)))
     groups = work.fold(sequences, work.tree_keys(listed)).values()
     parts: list[tuple[Sequence[int], np.ndarray]] = []
     for group, readout in work.run(model, groups, reading, "attention" if progress else None):
         is_read = group.slots >= 0
-        shares = readout.extras["attention"][group.slots[is_read]][:, picked]
+        shares = readout.extras["attention"][group.slots[is_read]][:, [model.head_layers.index(x) for x in picked]]
+        if sinks and model.has_sinks():
+            shares[..., 1 + np.array(sinks)] = (1 - shares.sum(-1, keepdims=True)).clip(0)
         parts.append((np.array(group.rows)[is_read].tolist(), shares[..., 1:]))  # label 0 is all the other tokens
     provenance = model.provenance() | {"read": where.text}
     return Activations(work.gathered(parts, len(listed)), rows_of(listed), picked, "attention", provenance)
@@ -107,6 +114,14 @@ def attention_patterns(
     found = attention(model, rows, keys, layers=layers, read=queries, edits=edits, progress=progress)
     tokens = [prompt.tokens[: queries(prompt).max(initial=-1) + 1] for prompt in rows]
     return Patterns(found.values, found.rows, found.layers, tokens)
+
+
+def _is_sink(place: Place) -> bool:
+    return isinstance(place, str) and place == "sink"
+
+
+def _span(prompt: StepPrompt, place: Place) -> np.ndarray:
+    return np.empty(0, int) if _is_sink(place) else prompt.positions(place)
 
 
 def _labelled(sequence: Prompt, spans: Sequence[np.ndarray]) -> Prompt:

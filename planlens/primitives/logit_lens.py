@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from einops import rearrange, repeat
 
-from planlens.edits.directions import check_source, check_width
+from planlens.edits.directions import check_source, fitted
 from planlens.errors import PlanlensError
 from planlens.layers import FINAL_NORM
 from planlens.models.engine.types import LensRequest
@@ -60,7 +60,7 @@ def logit_lens(
     source = states.vectors if isinstance(states, PairedDiff) else states
     labels, vectors, totals = _vectors(source, is_difference=source is not states)
     check_source(model, source.provenance, "each state")
-    check_width(model, "resid", vectors.shape[1], "each state")
+    fitted(model, "resid", 0, vectors, "each state")
     if not np.isfinite(vectors).all():
         raise PlanlensError("some of these states are NaN, as rows with nothing to read are: select the others")
     request = LensRequest(

@@ -24,6 +24,9 @@ class Writes:
 
     `heads` is `[row, layer, head]`, and `bias` (of the heads' projection) and `mlp` are `[row, layer]`. As vectors, all
     have a last axis of the model's width. `error` is the relative gap between each state and the sum of its parts.
+
+    `bias` also holds what else a block adds: the whole write of a hybrid's recurrent layer, whose `heads` are 0, and
+    what Gemma 4 adds from its per-layer embeddings.
     """
 
     rows: pd.DataFrame
@@ -68,11 +71,10 @@ def writes(
         sequences += work.sequences_of(model, some, [prompt.positions(where) for prompt in some], None, edits)
     if where.each or not all(len(sequence.read) for sequence in sequences):
         raise PlanlensError(f"every prompt needs one reading at {where.text!r}: select those that have one")
-    model.require_sum()
+    reading = Reading(model.write_taps(layer), writes=True, onto=onto, vectors=along is None)
 
     against = [*range(len(listed)), *range(len(others))]
     groups = work.fold(sequences, work.tree_keys(listed), against, merge=False).values()
-    reading = Reading.of_writes(layer, onto, 0, vectors=along is None)
     parts: dict[str, list[tuple[Sequence[int], np.ndarray]]] = {}
     for group, readout in work.run(model, groups, reading, "writes" if progress else None):
         for name, values in readout.extras.items():

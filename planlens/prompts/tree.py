@@ -12,9 +12,9 @@ import numpy as np
 from planlens.hashing import digest
 from planlens.prompts.marks import Change, Mark, token_keys
 
-# tree: every common prefix is shared. paths: only a sequence that is wholly a prefix of another is.
-# none: every sequence stands alone.
-Sharing = Literal["tree", "paths", "none"]
+# tree: every common prefix is shared. branches: the same, but a pass never holds two branches.
+# paths: only a sequence that is wholly a prefix of another is shared. none: every sequence stands alone.
+Sharing = Literal["tree", "branches", "paths", "none"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from planlens.errors import PlanlensError
 from planlens.hashing import digest
-from planlens.layers import EMBED, FINAL_NORM, layer_order
+from planlens.layers import FINAL_NORM, layer_order
 from planlens.models.engine.types import Edit, Hide, Job, Pass, Result, Tap
 from planlens.prompts.marks import Change
 from planlens.prompts.tree import Tree
 
 SITES = ("heads", "attn_out", "mlp_out", "resid")  # in the order that a block computes them
+# With two that only the engine uses: the query projection, and what Gemma 4 adds from its per-layer embeddings.
+STOPS = ("queries", "heads", "attn_out", "mlp_out", "layer_input", "resid")
 FINAL: Tap = ("resid", FINAL_NORM)
 
 
@@ -26,7 +28,8 @@ class Reading:
     """What a run gives for each prompt: the states at `taps`, or else summaries of them made beside the model.
 
     With `spans`, each head's attention to the tokens labelled 0 to `spans` − 1, for which the taps must hold the heads
-    of every layer up to the last. With `writes`, what each part adds to the last tap along `onto`, or along the
+    of every layer up to the last, or `attn_out` where it has none.
+    With `writes`, what each part adds to the last tap along `onto`, or along the
     difference of each pair of prompts, or with `vectors` whole: each then has a last axis of the model's width.
     """
 
@@ -35,11 +38,7 @@ class Reading:
     writes: bool = False
     onto: np.ndarray | None = None
     vectors: bool = False
-
-    @classmethod
-    def of_writes(cls, layer: int, onto: np.ndarray | None, spans: int, vectors: bool = False) -> "Reading":
-        inner: list[Tap] = [(site, number) for number in range(layer + 1) for site in SITES[:3]]
-        return cls([("resid", EMBED), *inner, ("resid", layer)], spans, True, onto, vectors)
+    tempered: tuple[int, ...] = ()  # the model fills this in: see `kernel.tempered`
 
     def digest(self) -> str:
         onto = None if self.onto is None else self.onto.tobytes()
@@ -70,7 +69,7 @@ def batches(trees: Iterable[Tree], tokens: int) -> Iterator[list[Tree]]:
 
 def is_packed(tree: Tree, chunk: int) -> bool:
     """Whether passes need our mask. A short isolated prompt gets the model's own plain pass."""
-    return tree.sharing == "tree" and not (tree.isolated and len(tree) == tree.depth <= chunk)
+    return tree.sharing in ("tree", "branches") and not (tree.isolated and len(tree) == tree.depth <= chunk)
 
 
 def schedule(tree: Tree, chunk: int, start: int = 0, recompute: int = 0, keep_cache: bool = False) -> list[Pass]:
@@ -82,15 +81,24 @@ def schedule(tree: Tree, chunk: int, start: int = 0, recompute: int = 0, keep_ca
         roots = [*np.flatnonzero(tree.positions == 0).tolist(), len(tree)]
         return [(first, stop, False, False) for first, stop in pairwise(roots)]
     size = max(1, (chunk - recompute) * 3 // 4 if tree.isolated else chunk - recompute)
+    if tree.sharing == "branches":
+        return _branch_passes(tree, size)
     cuts = np.linspace(start, len(tree), -(-(len(tree) - start) // size) + 1).round().astype(int).tolist()
     cached = [int(tree.positions[first]) > recompute for first in cuts[:-1]]
     return list(zip(cuts[:-1], cuts[1:], cached, [*cached[1:], keep_cache], strict=True))
 
 
+def _branch_passes(tree: Tree, size: int) -> list[Pass]:
+    """Passes of at most `size` nodes, which end at every leaf and every fork."""
+    turns = np.flatnonzero(np.diff(tree.ends)) + 1  # a node that ends with the one before it is that one's only child
+    runs = pairwise([0, *turns.tolist(), len(tree)])
+    return [(first, min(first + size, stop), True, True) for start, stop in runs for first in range(start, stop, size)]
+
+
 def in_order(taps: Iterable[Tap]) -> list[Tap]:
     """As a pass reaches them. Hook names come last."""
     return sorted(
-        {*taps}, key=lambda tap: (layer_order(tap[1]), SITES.index(tap[0])) if tap[0] in SITES else (np.inf, 9)
+        {*taps}, key=lambda tap: (layer_order(tap[1]), STOPS.index(tap[0])) if tap[0] in STOPS else (np.inf, 9)
     )
 
 
@@ -144,7 +152,8 @@ def make_job(
             edits.append(edit_of(change, rows) | {"nodes": tensor(nodes)})
     needed = [*reading.taps, FINAL] if whole or len(score_nodes) else reading.taps
     needed = [*needed, *hook_stops(tree)]
-    stops = in_order([*needed, *(edit["stop"] for edit in edits)])
+    queries: list[Tap] = [("queries", layer) for layer in reading.tempered if is_packed(tree, chunk)]
+    stops = in_order([*needed, *queries, *(edit["stop"] for edit in edits)])
     return {
         "taps": reading.taps,
         "stops": stops[: max(map(stops.index, needed), default=-1) + 1] or [FINAL],
@@ -159,6 +168,7 @@ def make_job(
         "positions": tensor(tree.positions),
         "ends": tensor(tree.ends),
         "packed": is_packed(tree, chunk),
+        "forks": is_packed(tree, chunk) and tree.sharing == "branches",
         "passes": schedule(tree, chunk, start, recompute, keep_cache),
         "read_nodes": tensor(np.concatenate(tree.reads)),
         "read_rows": tensor(np.repeat(np.arange(len(counts)), counts)),

@@ -16,6 +16,8 @@ from planlens.prompts.marks import Call, Kind
 if TYPE_CHECKING:
     from transformers import DynamicCache
 
+    from planlens.models.engine.forks import Forks
+
 Tap = tuple[str, Layer]  # a site and a layer
 Pass = tuple[int, int, bool, bool]  # first node, one past the last, reads the cache, keeps the cache
 Keywords = dict[str, Any]  # arguments of a Hugging Face call
@@ -31,10 +33,15 @@ class Setup(TypedDict):
     dtype: torch.dtype
     device: str  # where the inputs go
     windows: dict[str, int | None]  # how far back each kind of attention layer looks; None is all the way
-    cache_class: "type[DynamicCache]"  # made without a config, it keeps every key of a sliding layer
+    unmasked: list[str]  # the kinds of layer that take no mask, as a hybrid's recurrent ones
+    tempering: tuple[float, float] | None  # Llama 4's floor_scale and attn_scale
+    forks: "NotRequired[Callable[[Job], Forks]]"  # keeps a hybrid's caches; local only
+    cache_class: "Callable[[], DynamicCache]"  # made without a config, it keeps every key of a sliding layer
     forward_options: Keywords  # given to every pass
     heads: int
-    normed: bool  # whether attention's output is normed before it is added to the residual
+    gated: bool  # whether a head's output is multiplied by a gate before the projection
+    normed: list[bool]  # for each block, whether attention's output is normed before it is added to the residual
+    block_scales: list[float]  # what each block multiplies its whole output by
     places: dict[Tap, tuple[str, str]]  # a module's dotted path, and "input" or "output"
     write_scale: float  # multiplies the output of attention and of the MLP before it is added to the residual
     embed: str  # this and the next three are dotted paths
@@ -81,6 +88,7 @@ class Job(TypedDict):
     positions: Int[Tensor, "node"]  # in the node's own prompt
     ends: Int[Tensor, "node"]  # node i is an ancestor of node j exactly when i < j < ends[i]
     packed: bool  # whether passes need our mask and position ids
+    forks: bool  # whether each pass is one branch, which goes on from a copy of the cache
     passes: list[Pass]
     read_nodes: Int[Tensor, "read"]
     read_rows: Int[Tensor, "read"]  # the prompt into whose mean each of those goes
@@ -92,7 +100,7 @@ class Job(TypedDict):
     metrics: list[Callable[[Tensor], Tensor]]  # for each prompt, or for none: a function of its logits
 
 
-Masks = Tensor | dict[str, Tensor]  # a pass's additive mask, or one for each kind of attention layer
+Masks = Tensor | dict[str, Tensor | None]  # a pass's additive mask, or one for each kind of layer
 Masker = Callable[[Job, Setup, Nodes, Nodes, int], Masks]  # see `kernel.tree_mask`
 
 

@@ -1,10 +1,13 @@
 """Opening a checkpoint so that its weights stay in their safetensors files."""
 
+import contextlib
 import copy
 import functools
+import logging
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -45,7 +48,8 @@ def open_checkpoint(
     rearranged = tempfile.mkdtemp(prefix="planlens-weights-")
     weakref.finalize(shelf, shutil.rmtree, rearranged, ignore_errors=True)
     places = _places(skeleton_of(config))
-    model = load_weights(name, revision, precision, device_map=places, offload_folder=rearranged)
+    with _without_offload_notice():
+        model = load_weights(name, revision, precision, device_map=places, offload_folder=rearranged)
     stored.require_plain(model, "memory=")
     index = internals.offload_index(model)
     weights = {}
@@ -85,3 +89,18 @@ def _read(file: str, key: str) -> Tensor:
     """The tensor is mapped from the file, so only the parts that are used are read."""
     with safe_open(file, framework="pt") as opened:
         return opened.get_tensor(key)
+
+
+@contextlib.contextmanager
+def _without_offload_notice() -> Iterator[None]:
+    """Accelerate warns that weights are on the meta device, which is just what was asked for."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "on the meta device" not in record.getMessage()
+
+    logger = logging.getLogger("accelerate.big_modeling")
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)

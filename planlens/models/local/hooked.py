@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from planlens.errors import PlanlensError
-from planlens.layers import EMBED, FINAL_NORM
+from planlens.layers import FINAL_NORM
 from planlens.models.engine.jobs import FINAL
 from planlens.models.engine.shipped import editing, finishing
 from planlens.models.engine.types import Batch, Forward, Generated, Job, Keywords, PassOutput, Step, Stream, Tap
@@ -27,20 +27,19 @@ class HookedModel(LocalModel):
     def _forward(self, job: Job) -> Forward:
         forward = hooked(*self._hookable(job["stops"]), job, lambda tap, step, value: value[0, step["picks"]])
         last = job["stops"][-1][1]
-        if (
-            not (self.takes_masks() and self._anatomy.mlp)
-            or last == EMBED
-            or any(edit["call"] for edit in job["edits"])
-        ):
+        layer = self.n_layers - 1 if last == FINAL_NORM else last
+        if not (self.takes_masks() and isinstance(layer, int)) or any(edit["call"] for edit in job["edits"]):
             return forward
-        block = f"{self._anatomy.blocks}.{self.n_layers - 1 if last == FINAL_NORM else last}"
+        block = f"{self._anatomy.blocks}.{layer}"
+        if (mlp := self._anatomy.layers[layer].mlp) is None:
+            return forward
 
         def trimmed(step: Step, inputs: Keywords) -> PassOutput:
             """No block follows the last of a pass, so only the rows that are read need its attention and MLP."""
             rows = torch.cat([step["picks"], step["score_picks"], torch.tensor([0])]).unique()  # never none
             with contextlib.ExitStack() as hooks:
                 hooks.callback(attach_to(self._hf, block, "input", lambda _: need_only(inputs, rows)))
-                hooks.enter_context(only_at(self._hf, f"{block}.{self._anatomy.mlp}", rows))
+                hooks.enter_context(only_at(self._hf, f"{block}.{mlp}", rows))
                 return forward(step, inputs)
 
         return trimmed

@@ -8,7 +8,8 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from planlens.models.engine.shipped.editing import primary, with_primary
-from planlens.models.engine.types import Keywords, Output, Stream, Tap
+from planlens.models.engine.shipped.kernel import as_module_value, as_stream
+from planlens.models.engine.types import Keywords, Output, Setup, Stream, Tap
 
 See = Callable[[Tensor], Tensor | None]  # is shown a value, and gives another in its place or None
 Attach = Callable[[Tap, See], Callable[[], None]]  # gives the function that detaches
@@ -18,7 +19,11 @@ def attach_to(model: nn.Module, path: str, side: str, see: See) -> Callable[[], 
     """Attach `see`, and give the function that removes it."""
 
     def after(module: nn.Module, args: tuple[Any, ...], output: Output) -> Output | None:
-        new = see(primary(output))
+        value = primary(output)
+        if value.dim() == 2 and args and args[0].dim() == 3:  # Llama 4's experts flatten their output
+            new = see(value.unflatten(0, (len(args[0]), -1)))
+            return None if new is None else with_primary(output, new.flatten(0, 1))
+        new = see(value)
         return None if new is None else with_primary(output, new)
 
     def before(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords] | None:
@@ -31,6 +36,16 @@ def attach_to(model: nn.Module, path: str, side: str, see: See) -> Callable[[], 
     if side == "output":
         return module.register_forward_hook(after).remove
     return module.register_forward_pre_hook(before, with_kwargs=True).remove
+
+
+def attach_at(model: nn.Module, setup: Setup, tap: Tap, see: See) -> Callable[[], None]:
+    """`attach_to` at a site, where `see` is shown the value as that site is defined."""
+
+    def converted(value: Tensor) -> Tensor | None:
+        new = see(as_stream(setup, tap, value, 1))
+        return None if new is None else as_module_value(setup, tap, new, value)
+
+    return attach_to(model, *setup["places"][tap], converted)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,13 @@ TransformerLens rewrites the modules that it wraps and forces eager attention, w
 slower. So the bridge is built on a twin that shares the weights, and the user's model stays as it was.
 Passes go through the untouched model unless they need the bridge: for a hook name, for the user's
 own hooks or weight changes on it, or because a bridge is all that we were given.
+A model that planlens knows goes on without a bridge if TransformerLens cannot give a right one.
 """
 
 import copy
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,14 +22,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from planlens.errors import PlanlensError
 from planlens.layers import EMBED, FINAL_NORM, Layer
-from planlens.models import selfcheck
-from planlens.models.engine.jobs import SITES
-from planlens.models.engine.types import Forward, Job, Result, Step, Tap
+from planlens.models import architectures, selfcheck
+from planlens.models.engine.jobs import SITES, STOPS
+from planlens.models.engine.types import Forward, Job, Step, Tap
 from planlens.models.local import internals
 from planlens.models.local.hooked import TRY_NNSIGHT, HookedModel, hooked
-from planlens.models.local.hooks import Attach, See
+from planlens.models.local.hooks import Attach, See, attach_at
 from planlens.models.local.internals import has_user_hooks
 from planlens.models.local.model import fingerprint
+from planlens.prompts.tree import Sharing
 
 _HOOK_NAMES = {
     "resid": "blocks.{layer}.hook_out",
@@ -43,10 +45,11 @@ _HOOK_NAMES = {
 class LensModel(HookedModel):
     backend = "transformer_lens"
     _wrapped: TransformerBridge
+    _no_bridge: str | None = None  # why there is none
 
     @property
     def wrapped(self) -> TransformerBridge:
-        self.ready()
+        self._require_bridge()
         self._lent = True
         return self._wrapped
 
@@ -60,7 +63,7 @@ class LensModel(HookedModel):
             resolved = [int(block[1]) if block else site]
         else:
             raise PlanlensError(f"{site} is one place: leave out layers, or write {{layer}} for its number")
-        self.ready()
+        self._require_bridge()
         for layer in resolved:
             if _hook_name((site, layer)) not in self._wrapped.hook_dict:
                 raise PlanlensError(
@@ -74,9 +77,25 @@ class LensModel(HookedModel):
         hf: PreTrainedModel = loaded.original_model if self._lent else loaded
         self._load = lambda: hf
         super()._open()
-        self._wrapped = loaded if self._lent else _bridge_on_twin(hf, self.tokenizer, self.name)
         self._axes: dict[str, list[int]] = {}
-        self._own_weights = self._bridge_weights()
+        self._wrong_sites: set[str] = set()  # those at which the bridge's hooks failed the self-check
+        try:
+            self._wrapped = loaded if self._lent else _bridge_on_twin(hf, self.tokenizer, self.name)
+        except PlanlensError as error:
+            self._go_without_bridge(error)
+        else:
+            self._own_weights = self._bridge_weights()
+
+    def _go_without_bridge(self, error: PlanlensError) -> None:
+        text = self.config.get_text_config()
+        if not (self._described or text.model_type in architectures.KNOWN or text is not self.config):
+            raise error
+        self._no_bridge = str(error).removesuffix(f": {TRY_NNSIGHT}")
+
+    def _require_bridge(self) -> None:
+        self.ready()
+        if self._no_bridge:
+            raise PlanlensError(f"{self._no_bridge}, so it has no bridge and no hook names: use {', '.join(SITES)}")
 
     def _bridge_weights(self) -> str:
         """A fingerprint of the weights that the bridge does not share with the untouched model."""
@@ -94,11 +113,18 @@ class LensModel(HookedModel):
         return self._wrapped.original_model if changed else self._hf
 
     def _through_bridge(self, taps: list[Tap]) -> bool:
+        if self._no_bridge:
+            return False
         bridged = bool(self._lacking_sites(taps)) or self._active() is self._wrapped.original_model
         if bridged and self._hf is not self._wrapped.original_model and has_user_hooks(self._hf.modules()):
             raise PlanlensError(
                 "this needs TransformerLens, which does not see the hooks on the Hugging Face model: "
                 "put them on model.wrapped"
+            )
+        if bridged and (wrong := self._wrong_sites & {site for site, _ in taps}):
+            raise PlanlensError(
+                f"TransformerLens's hook for {min(wrong)} is not what a block of {self.name} computes there: "
+                'read site="resid", or give a hook name'
             )
         return bridged
 
@@ -106,19 +132,41 @@ class LensModel(HookedModel):
         eager = self._through_bridge(taps) or internals.attention_implementation(self._hf.config) == "eager"
         return self._chunk or super()._chunk_tokens(taps) // (4 if eager else 1)
 
-    def _check_runs(self, plain: Job, tuned: Job) -> tuple[Result, Result, Sequence[Tensor]]:
-        results = super()._check_runs(plain, tuned)
-        if self._hf is not self._wrapped.original_model and not has_user_hooks(self._hf.modules()):
-            kept = [i for i, (site, _) in enumerate(tuned["taps"]) if site == "resid"]
-            taps = [tuned["taps"][i] for i in kept]
-            job = tuned | {"taps": taps, "stops": taps}
+    def _self_check(self) -> None:
+        super()._self_check()
+        if self._no_bridge:
+            return
+        is_twin = self._hf is not self._wrapped.original_model
+        comparable = is_twin and not has_user_hooks(self._hf.modules())
+        if comparable:
             try:
-                seen = self._execute(job, self._bridge_forward(job))[0]
-            except (RuntimeError, TypeError, ValueError) as error:
-                raise PlanlensError(f"TransformerLens cannot run {self.name} ({error}): {TRY_NNSIGHT}") from error
-            if not selfcheck.agree(seen["states"], [results[1]["states"][i] for i in kept], self._dtype):
-                raise PlanlensError(f"TransformerLens and Hugging Face disagree on {self.name}: {TRY_NNSIGHT}")
-        return results
+                self._compare_bridge(selfcheck.stream_taps(self._anatomy), self._sharing)
+            except PlanlensError as error:
+                self._go_without_bridge(error)
+                return
+        if comparable and (heads := self._anatomy.taps(("heads",), self.n_layers)):
+            try:
+                self._compare_bridge(heads, "none")
+            except PlanlensError:
+                self._wrong_sites.add("heads")
+        try:
+            parts = self._bridge_states(self._check_job("none", selfcheck.sum_taps(self._anatomy, everywhere=True)))
+        except PlanlensError:
+            parts = None
+        if not (parts and selfcheck.block_scales(self._anatomy, parts, self._dtype)):
+            self._wrong_sites |= {"attn_out", "mlp_out"}
+
+    def _compare_bridge(self, taps: list[Tap], sharing: Sharing) -> None:
+        job = self._check_job(sharing, taps)
+        plain = selfcheck.by_tap(job, self._execute(job, self._forward(job))[0])
+        if not selfcheck.agree(self._bridge_states(job), plain, self._dtype):
+            raise PlanlensError(f"TransformerLens and Hugging Face disagree on {self.name}: {TRY_NNSIGHT}")
+
+    def _bridge_states(self, job: Job) -> dict[Tap, Tensor]:
+        try:
+            return selfcheck.by_tap(job, self._execute(job, self._bridge_forward(job))[0])
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise PlanlensError(f"TransformerLens cannot run {self.name} ({error}): {TRY_NNSIGHT}") from error
 
     def _forward(self, job: Job) -> Forward:
         if self._through_bridge(job["stops"]):
@@ -134,7 +182,7 @@ class LensModel(HookedModel):
         return tap[0] in SITES or self._position_axes(_hook_name(tap)) == [1]
 
     def _bridge_forward(self, job: Job) -> Forward:
-        axes = {tap: self._position_axes(_hook_name(tap)) for tap in job["taps"] if tap[0] not in SITES}
+        axes = {tap: self._position_axes(_hook_name(tap)) for tap in job["taps"] if tap[0] not in STOPS}
 
         def pick(tap: Tap, step: Step, value: Tensor) -> Tensor:
             query, *key = axes.get(tap, [1])
@@ -147,6 +195,9 @@ class LensModel(HookedModel):
 
     def _attach_to_bridge(self, tap: Tap, see: See) -> Callable[[], None]:
         name = _hook_name(tap)
+        # TransformerLens has no name for the engine's own stops, nor for a recurrent layer's write.
+        if tap[0] in STOPS and name not in self._wrapped.hook_dict and self._anatomy.has(tap):
+            return attach_at(self._wrapped.original_model, self._setup, tap, see)
         if name not in self._wrapped.hook_dict:
             raise PlanlensError(f"{self.name} has no hook {name!r}: {TRY_NNSIGHT}, or read another site")
         point = self._wrapped.hook_dict[name]

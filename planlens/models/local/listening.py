@@ -17,7 +17,7 @@ from planlens.errors import PlanlensError
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import eos_ids
 from planlens.models.engine.types import Keywords, Stream, Tap
-from planlens.models.local.hooks import attach_to
+from planlens.models.local.hooks import attach_at, attach_to
 from planlens.models.local.model import weights_digest
 
 # With these, a row of one pass is not the same sequence as that row of the next.
@@ -49,6 +49,8 @@ class Listener:
 
     @contextlib.contextmanager
     def listening(self, tap: Tap) -> Iterator[None]:
+        self._anatomy.locate(tap)
+        setup = self._anatomy.setup(self._hf.config, self._hf.dtype, "cpu")
         own = vars(self._outer).get("generate")
         generate = self._outer.generate
 
@@ -62,7 +64,7 @@ class Listener:
 
         with contextlib.ExitStack() as undo:
             undo.callback(attach_to(self._hf, self._anatomy.embed, "input", self._see_ids))
-            undo.callback(attach_to(self._hf, *self._anatomy.locate(tap), self._see_state))
+            undo.callback(attach_at(self._hf, setup, tap, self._see_state))
             vars(self._outer)["generate"] = restarting
             undo.callback(lambda: vars(self._outer).update(generate=own) if own else vars(self._outer).pop("generate"))
             yield

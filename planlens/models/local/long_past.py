@@ -46,14 +46,13 @@ class Sight:
 
     own: Float[Tensor, "row node"]  # the additive mask over the pass's own nodes
     seen: Int[Tensor, "row"]  # how many of the past's first keys are the row's ancestors
-    positions: Int[Tensor, "row"]
     past_positions: Int[Tensor, "past"]
-    window: int | None
+    too_far: Int[Tensor, "row"]  # the last position that the row's window or chunk leaves out; negative for none
     hides: list[tuple[Bool[Tensor, "row"], Bool[Tensor, "past"]]]  # rows, and the keys hidden from them
 
     def of_rows(self, rows: Int[Tensor, "chosen"]) -> "Sight":
         hides = [(blind[rows], hidden) for blind, hidden in self.hides]
-        return replace(self, own=self.own[rows], seen=self.seen[rows], positions=self.positions[rows], hides=hides)
+        return replace(self, own=self.own[rows], seen=self.seen[rows], too_far=self.too_far[rows], hides=hides)
 
     @functools.cached_property
     def runs(self) -> list[Run]:
@@ -66,8 +65,8 @@ class Sight:
     def _run(self, rows: slice) -> Run:
         keys = slice(0, int(self.seen[rows.start]))
         blocked = []
-        if self.window and int(self.positions[rows].max()) >= self.window:
-            too_far = self.positions[rows, None] - self.window
+        too_far = self.too_far[rows, None]
+        if too_far.max() >= 0:
             keys = slice(int(torch.searchsorted(self.past_positions, too_far.min(), right=True)), keys.stop)
             blocked.append(self.past_positions[keys] <= too_far)
         blocked += [hidden[None, keys] for blind, hidden in self.hides if blind[rows.start]]
@@ -139,15 +138,16 @@ def split_masks(job: Job, setup: Setup, nodes: Nodes, keys: Nodes, ignored: int)
 
     def mask_of(kind: str, window: int | None) -> Tensor:
         def plain(some_keys: Nodes) -> Tensor:
-            one_kind = kernel.tree_mask(job, setup | {"windows": {kind: window}}, nodes, some_keys, 0)
+            one_kind = kernel.tree_mask(job, setup | {"windows": {kind: window}, "unmasked": []}, nodes, some_keys, 0)
             assert isinstance(one_kind, Tensor)
             return one_kind
 
-        sight = Sight(plain(nodes)[0, 0], seen, job["positions"][nodes], past_positions, window, hides)
+        too_far = kernel.last_unseen(kind, window, job["positions"][nodes]) if window else torch.full_like(nodes, -1)
+        sight = Sight(plain(nodes)[0, 0], seen, past_positions, too_far, hides)
         return SplitMask.of(sight, functools.cache(lambda: plain(keys)))
 
     masks = {kind: mask_of(kind, window) for kind, window in setup["windows"].items()}
-    return masks if len(masks) > 1 else masks.popitem()[1]
+    return {**masks, **dict.fromkeys(setup["unmasked"])} if len(masks) > 1 or setup["unmasked"] else masks.popitem()[1]
 
 
 def need_only(inputs: Keywords, rows: Int[Tensor, "chosen"]) -> None:

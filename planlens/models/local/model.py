@@ -20,6 +20,7 @@ from planlens.hashing import digest
 from planlens.models.anatomy import Anatomy
 from planlens.models.base import Model, Progress, eos_ids
 from planlens.models.engine.decoding import Decoded, Decoding, decoded
+from planlens.models.engine.forks import Forks
 from planlens.models.engine.jobs import FINAL, Reading, Readout, batches, hook_stops, make_job, sizes, split_result
 from planlens.models.engine.memory import Memory, Visit
 from planlens.models.engine.shipped import editing, finishing, kernel
@@ -39,7 +40,7 @@ from planlens.models.engine.types import (
     Tap,
 )
 from planlens.models.local.cpu import tuned_cpu
-from planlens.models.local.hooks import Attach, attach_to
+from planlens.models.local.hooks import Attach, attach_at
 from planlens.models.local.internals import adapter_switches, has_user_hooks, saved_buffers
 from planlens.models.local.long_past import split_masks
 from planlens.prompts.template import Template
@@ -54,6 +55,7 @@ _GPU_CHUNK = 2048
 
 class LocalModel(Model):
     _hf: "PreTrainedModel"
+    _keeps_caches = True
     _stored: Mapping[str, str] = {}  # for the provenance: how the weights are kept, if not as they are used
 
     def __init__(
@@ -93,7 +95,11 @@ class LocalModel(Model):
 
     @property
     def _setup(self) -> Setup:
-        return self._anatomy.setup(self.config, self._dtype, self._device)
+        setup = self._anatomy.setup(self.config, self._dtype, self._device)
+        if self._sharing != "branches":
+            return setup
+        new_cache = functools.partial(DynamicCache, config=self.config)  # with a place for each recurrent state
+        return setup | {"cache_class": new_cache, "forks": functools.partial(Forks, new_cache)}
 
     def _chunk_tokens(self, taps: list[Tap]) -> int:
         return self._chunk or (_CPU_CHUNK if self._device.type == "cpu" else _GPU_CHUNK)
@@ -109,6 +115,7 @@ class LocalModel(Model):
             # What a hook does cannot be known, so results made under one never match another run's.
             "hooks": uuid.uuid4().hex if has_user_hooks(self._modules()) else None,
             **self._stored,
+            **quantization(self.config, self._hf),
         }
 
     @contextlib.contextmanager
@@ -180,7 +187,10 @@ class LocalModel(Model):
             yield from split_result(result, reading, sizes(batch))
 
     def takes_masks(self) -> bool:
-        return self._sharing == "tree" and not has_user_hooks(self._modules())
+        return super().takes_masks() and not has_user_hooks(self._modules())
+
+    def reads_attention(self) -> bool:
+        return super().reads_attention() and not has_user_hooks(self._modules())
 
     def _visit(self, tree: Tree, reading: Reading, memory: Memory) -> tuple[Result, Visit]:
         visit = Visit(memory, tree)
@@ -198,7 +208,7 @@ class LocalModel(Model):
             options = batch["options"].copy()
             if self.takes_masks() and batch["ids"].shape[1] > 1 and not group[0].needs_own_pass:
                 unread = Tree([replace(prompt, read=np.empty(0, int)) for prompt in group])
-                options["past_key_values"] = self._visit(unread, Reading([]), kept)[1].before_last()
+                options["past_key_values"] = self._visit(unread, self._for_model(Reading([])), kept)[1].before_last()
             if memory is None:
                 kept.sweep()
             if decoding.until:
@@ -216,7 +226,7 @@ class LocalModel(Model):
     def _hookable(self, taps: list[Tap]) -> tuple["PreTrainedModel", Attach]:
         """The model on which these taps can be hooked, and the function that hooks one."""
         self._require_parts(taps)
-        return self._hf, lambda tap, see: attach_to(self._hf, *self._anatomy.locate(tap), see)
+        return self._hf, functools.partial(attach_at, self._hf, self._setup)
 
     def gradients(self, prompt: Prompt, taps: list[Tap], positions: np.ndarray) -> np.ndarray:
         assert prompt.metric is not None
@@ -246,7 +256,9 @@ class LocalModel(Model):
             if not value.requires_grad:
                 raise PlanlensError("this metric has no gradient: compute it from the logits with torch alone")
             found = torch.autograd.grad(value, [offsets[tap] for tap in taps])
-        return torch.stack([gradient[0, positions - start].flatten(1).float().cpu() for gradient in found], 1).numpy()
+        rows = [gradient[0, positions - start].flatten(1).float().cpu() for gradient in found]
+        widest = max(some.shape[1] for some in rows)
+        return torch.stack([finishing.padded_heads(some, self.n_heads, widest) for some in rows], 1).numpy()
 
     def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
         chunk = self._chunk or (_GPU_CHUNK if torch.cuda.is_available() else _CPU_CHUNK)
@@ -296,6 +308,17 @@ def reporting(forward: Forward, progress: Progress, tokens: float) -> Forward:
         return output
 
     return reported
+
+
+def quantization(config: PretrainedConfig, model: nn.Module) -> dict[str, str]:
+    """For a provenance: whether a quantized checkpoint was unpacked, or runs in a precision of its own."""
+    settings = getattr(config, "quantization_config", None)
+    if settings is None:
+        return {}
+    method = (settings if isinstance(settings, dict) else settings.to_dict()).get("quant_method", "unknown")
+    name = getattr(method, "value", method)
+    state = "kept" if getattr(model, "is_quantized", False) else "unpacked"
+    return {"quantization": f"{name}, {state}"}
 
 
 def weights_digest(model: nn.Module, name: str, revision: str | None = None) -> str:

@@ -262,13 +262,7 @@ class _Packer(Backend):
 
 
 def _pack(model: nnsight.TransformersModel, function: Callable[..., object], work: _Work, setup: Setup) -> bytes:
-    for module in (
-        editing,
-        finishing,
-        kernel,
-        sandbox,
-        traces,
-    ):  # the server has no planlens, so their source goes along
+    for module in (editing, finishing, kernel, sandbox, traces):  # the server has no planlens
         nnsight.register(module)
     packer = _Packer()
     with model.session(backend=packer):

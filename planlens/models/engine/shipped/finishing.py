@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def finish_job(job: Job, setup: Setup, result: Result, module: Modules) -> Result:
     """The result with what needs the model's own modules in place of the final states."""
     extras = result["extras"] | (writes(job, setup, result["states"], module) if job["writes"] else {})
-    states = [] if job["writes"] or job["spans"] else result["states"]
+    states = [] if job["writes"] or job["spans"] else side_by_side(job, setup, result["states"])
     finals = result.get("finals", torch.empty(0))
 
     def logits(rows: Float[Tensor, "token width"]) -> Float[Tensor, "token vocabulary"]:
@@ -37,10 +37,27 @@ def finish_job(job: Job, setup: Setup, result: Result, module: Modules) -> Resul
     return {"states": states, "extras": extras, "logprobs": score_tokens(job, finals, distribution), "divergences": []}
 
 
+def side_by_side(job: Job, setup: Setup, states: list[Tensor]) -> list[Tensor]:
+    """The states, with the heads of narrower layers padded to the widest."""
+    widest = max(
+        (state.shape[1] for tap, state in zip(job["taps"], states, strict=False) if tap[0] == "heads"), default=0
+    )
+    pairs = zip(job["taps"], states, strict=False)
+    return [padded_heads(state, setup["heads"], widest) if tap[0] == "heads" else state for tap, state in pairs]
+
+
+def padded_heads(state: Float[Tensor, "row width"], heads: int, width: int) -> Float[Tensor, "row wider"]:
+    """Zeros after each head's own features, up to `width` in all."""
+    if state.shape[1] == width:
+        return state
+    return torch.nn.functional.pad(state.unflatten(1, (heads, -1)), (0, (width - state.shape[1]) // heads)).flatten(1)
+
+
 def writes(job: Job, setup: Setup, states: list[Float[Tensor, "row width"]], module: Modules) -> dict[str, Tensor]:
     """What each part adds to the last tap's state: whole, along `job["onto"]`, or along each pair's difference.
 
-    The columns of `writes[row, layer]` are the heads, the projection's bias and the MLP.
+    The columns of `writes[row, layer]` are the heads, the rest and the MLP. The rest is the projection's bias, with
+    a recurrent layer's whole write and what Gemma 4 adds from its per-layer embeddings.
     """
     at = dict(zip(job["taps"], states, strict=True))
     target = states[-1]
@@ -52,34 +69,50 @@ def writes(job: Job, setup: Setup, states: list[Float[Tensor, "row width"]], mod
     def measured(vectors: Tensor, directions: Tensor) -> Tensor:
         return vectors if job["vectors"] else (vectors * directions).sum(-1)
 
-    rebuilt = states[0].clone()
+    # A part is scaled by its own block and by every later one.
+    depth = int(job["taps"][-1][1]) + 1
+    scales = torch.tensor(setup["block_scales"][:depth]).flip(0).cumprod(0).flip(0)
+    rebuilt = states[0] * scales[0]
     layers = []
-    for layer in range(int(job["taps"][-1][1]) + 1):
-        z, attention, mlp = (at[site, layer] for site in ("heads", "attn_out", "mlp_out"))
-        alone = torch.eye(count + 1, count).repeat_interleave(z.shape[1] // count, 1)  # each head, and then none
-        project = module(setup["places"]["heads", layer][0])
-        gain = None
-        if setup["normed"]:
-            ones = torch.ones(1, 1, target.shape[1], dtype=setup["dtype"], device=setup["device"])
-            gain = module(setup["places"]["attn_out", layer][0])(ones).float().cpu()
+    for layer in range(depth):
+        attention = at["attn_out", layer]
         lines = []
-        for rows in torch.arange(len(z)).split(max(1, 2048 // count)):
-            parts = project((z[rows, None] * alone).to(setup["device"], setup["dtype"])).float().cpu()
-            parts[:, :count] -= parts[:, count:]
-            if gain is not None:  # an RMS norm is a gain for each feature, times a scale for each row
-                whole = (parts * gain).sum(1)
-                scale = (attention[rows] * whole).sum(-1) / (whole * whole).sum(-1).clamp(min=1e-30)
-                parts = parts * gain * scale[:, None, None]
-            parts = torch.cat([parts, mlp[rows, None]], 1)
+        for rows in torch.arange(len(target)).split(max(1, 2048 // count)):
+            if ("heads", layer) in at:
+                parts = head_writes(setup, layer, at["heads", layer][rows], attention[rows], module)
+            else:
+                parts = torch.nn.functional.pad(attention[rows, None], (0, 0, count, 0))
+            if ("layer_input", layer) in at:
+                parts[:, count] += at["layer_input", layer][rows]
+            parts = torch.cat([parts, at["mlp_out", layer][rows, None]], 1) * scales[layer]
             rebuilt[rows] += parts.sum(1)
             lines.append(measured(parts, onto[rows, None]))
         layers.append(torch.cat(lines))
     return {
         "writes": torch.stack(layers, 1),
-        "embed": measured(states[0], onto),
+        "embed": measured(states[0] * scales[0], onto),
         "total": measured(target, onto),
         "error": (rebuilt - target).norm(dim=-1) / target.norm(dim=-1),
     }
+
+
+def head_writes(
+    setup: Setup, layer: int, z: Float[Tensor, "row heads"], attention: Float[Tensor, "row width"], module: Modules
+) -> Float[Tensor, "row part width"]:
+    """Each head's share of `attention`, and then that of the projection's bias."""
+    count = setup["heads"]
+    alone = torch.eye(count + 1, count).repeat_interleave(z.shape[1] // count, 1)  # each head, and then none
+    project = module(setup["places"]["heads", layer][0])
+    parts = project((z[:, None] * alone).to(setup["device"], setup["dtype"])).float().cpu()
+    parts[:, :count] -= parts[:, count:]
+    if not setup["normed"][layer]:
+        return parts * setup["write_scale"]
+    # An RMS norm is a gain for each feature, times a scale for each row.
+    ones = torch.ones(1, 1, attention.shape[1], dtype=setup["dtype"], device=setup["device"])
+    parts = parts * module(setup["places"]["attn_out", layer][0])(ones).float().cpu()
+    whole = parts.sum(1)
+    scale = (attention * whole).sum(-1) / (whole * whole).sum(-1).clamp(min=1e-30)
+    return parts * scale[:, None, None]
 
 
 def score_pairs(

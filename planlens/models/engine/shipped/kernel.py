@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING:
-    from jaxtyping import Float
+    from jaxtyping import Bool, Float
     from torch import Tensor
     from transformers import DynamicCache
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         Stream,
         Tap,
     )
+    from planlens.prompts.marks import Call
 
 
 def run_job(
@@ -48,12 +49,13 @@ def run_job(
     """
     sums: list[Tensor] = []
     finals = []
+    keeper = setup["forks"](job) if job["forks"] else visit
     for start, stop, past_from_cache, keeps_cache in job["passes"]:
         reads = (job["read_nodes"] >= start) & (job["read_nodes"] < stop)
         scores = (job["score_nodes"] >= start) & (job["score_nodes"] < stop)
         attends = job["spans"] > 0 and bool(reads.any())
-        if visit is not None:
-            nodes, keys, cache = visit.recall(start, stop)
+        if keeper is not None:
+            nodes, keys, cache = keeper.recall(start, stop)
         else:
             ancestors = torch.nonzero(job["ends"][:start] > start)[:, 0]
             keys = torch.cat([ancestors, torch.arange(start, stop)])
@@ -63,10 +65,11 @@ def run_job(
             else:
                 cache = setup["cache_class"]() if keeps_cache or attends else None
         step = make_step(job, nodes, keys, job["read_nodes"][reads], job["score_nodes"][scores], keeps_cache or attends)
-        states, final, cache = forward(step, make_inputs(job, setup, nodes, keys, cache, masker=masker))
+        inputs = make_inputs(job, setup, nodes, keys, cache, masker=masker)
+        states, final, cache = forward(tempered(job, setup, step, len(keys) - len(nodes)), inputs)
         held = keys
-        if visit is not None:
-            visit.remember(nodes, cache)
+        if keeper is not None:
+            keeper.remember(nodes, cache)
         if attends:
             states = [*states, span_attention(job, setup, forward, step, states, cache)]
         sums += [torch.zeros(len(job["read_counts"]), *state.shape[1:]) for state in states[len(sums) :]]
@@ -102,6 +105,30 @@ def make_step(job: Job, nodes: Nodes, keys: Nodes, read: Nodes, scored: Nodes, k
     }
 
 
+def tempered(job: Job, setup: Setup, step: Step, cached: int) -> Step:
+    """The step, with edits that give each query the temperature of its own position.
+
+    Llama 4 takes a token's position for this to be its place after the `cached` keys, which in a tree it is not.
+    """
+    if not (setup["tempering"] and job["packed"]):
+        return step
+    period, strength = setup["tempering"]
+    positions = job["positions"][step["nodes"]]
+    places = cached + torch.arange(len(positions))
+    wanted, taken = (1 + strength * ((some + 1) / period).floor().log1p() for some in (positions, places))
+    if torch.equal(wanted, taken):
+        return step
+
+    def corrected(queries: Tensor, hook: object) -> Tensor:
+        return queries * (wanted / taken).to(queries.device).view(1, -1, *[1] * (queries.dim() - 2))
+
+    call: Call = {"function": corrected, "name": "queries", "heads": 0, "whole": True, "ctx": {}, "checked": []}
+    edit: Edit = {"kind": "hook", "stop": ("queries", 0), "values": wanted, "heads": None, "call": call, "rows": places}
+    stops = [stop for stop in job["stops"] if stop[0] == "queries"]
+    edits: list[Edit] = [{**edit, "stop": stop, "positions": positions} for stop in stops]
+    return {**step, "edits": [*edits, *step["edits"]]}
+
+
 def as_stream(setup: Setup, stop: Tap, value: Tensor, rows: int) -> Stream:
     """A module's value as its site is defined: `[row, position, width]`, and scaled as the block scales it."""
     if value.dim() == 2:  # Llama 4's experts flatten their output
@@ -111,10 +138,8 @@ def as_stream(setup: Setup, stop: Tap, value: Tensor, rows: int) -> Stream:
     return value
 
 
-def as_module_value(setup: Setup, stop: Tap, stream: Stream | None, value: Tensor) -> Tensor | None:
+def as_module_value(setup: Setup, stop: Tap, stream: Stream, value: Tensor) -> Tensor:
     """The inverse of `as_stream`: what the model is to go on with in place of `value`."""
-    if stream is None:
-        return None
     if stop[0] in ("attn_out", "mlp_out") and setup["write_scale"] != 1:
         stream = stream / setup["write_scale"]
     return stream.to(value.dtype).reshape(value.shape)
@@ -157,20 +182,32 @@ def span_attention(
     first = torch.zeros(len(nodes), dtype=torch.long).scatter_(0, rows, torch.arange(len(rows)))
     again = make_step(job, nodes, step["keys"], nodes, nodes[:0], keeps_cache=False)
     slots = [slot for slot, (site, _) in enumerate(job["taps"]) if site == "heads"]
-    again["restore"] = {job["taps"][slot]: states[slot][first] for slot in slots}
-    filled = [(number, layer) for number, layer in enumerate(cache.layers) if layer.keys is not None]
+    again["restore"] = {tap: state[first] for tap, state in zip(job["taps"], states, strict=True) if tap[0] != "resid"}
+    again = tempered(job, setup, again, len(step["keys"]))
+    filled = [(number, layer) for number, layer in enumerate(cache.layers) if has_keys(layer)]
     width = min(layer.values.shape[-1] for _, layer in filled)
-    parts = []
-    for start in range(0, job["spans"], width):
+
+    def outputs(labels: Bool[Tensor, "key width"]) -> Float[Tensor, "node layer head width"]:
         labelled = setup["cache_class"]()
         for number, layer in filled:
-            one_hot = job["labels"][step["keys"]][:, None] == torch.arange(start, start + layer.values.shape[-1])
-            labelled.update(layer.keys, one_hot.to(layer.values).expand_as(layer.values), number)
+            values = torch.nn.functional.pad(labels, (0, layer.values.shape[-1] - width))
+            labelled.update(layer.keys, values.to(layer.values).expand_as(layer.values), number)
         inputs = make_inputs(job, setup, nodes, torch.cat([step["keys"], nodes]), labelled, len(nodes))
         seen = forward(again, inputs)[0]
         by_head = [seen[slot].unflatten(1, (setup["heads"], -1)) for slot in slots]
-        parts.append(torch.stack([output[..., :width].float().cpu() for output in by_head], 1))
+        return torch.stack([output[..., :width].float().cpu() for output in by_head], 1)
+
+    labels = job["labels"][step["keys"]][:, None]
+    parts = [outputs(labels == torch.arange(start, start + width)) for start in range(0, job["spans"], width)]
+    if setup["gated"]:  # after values of 1, what is left of a head's output is its gate
+        gates = outputs(torch.ones(len(labels), width, dtype=torch.bool))
+        parts = [part / gates for part in parts]
     return torch.cat(parts, -1)[rows, ..., : job["spans"]]
+
+
+def has_keys(layer: object) -> bool:
+    """Whether a cache's layer holds keys. One that no pass has reached does not, nor does a recurrent one."""
+    return getattr(layer, "keys", None) is not None
 
 
 def keep_in_cache(cache: DynamicCache, held: Nodes | None, wanted: Nodes) -> None:
@@ -205,9 +242,14 @@ def tree_mask(job: Job, setup: Setup, nodes: Nodes, keys: Nodes, ignored: int) -
         blind = edit["nodes"][among(edit["nodes"], nodes)]
         if len(blind):
             hidden |= torch.isin(rows, blind.to(device)) & torch.isin(key_positions, edit["values"].to(device))
-    masks = {}
+    masks: dict[str, Tensor | None] = dict.fromkeys(setup["unmasked"])
     for kind, window in setup["windows"].items():
-        blocked = hidden | (key_positions <= row_positions - window) if window else hidden
+        blocked = hidden | (key_positions <= last_unseen(kind, window, row_positions)) if window else hidden
         mask = torch.zeros(blocked.shape, dtype=dtype, device=device)
-        masks[kind] = mask.masked_fill_(blocked, torch.finfo(dtype).min)[None, None]
-    return masks if len(masks) > 1 else masks.popitem()[1]
+        masks[kind] = mask = mask.masked_fill_(blocked, torch.finfo(dtype).min)[None, None]
+    return masks if len(masks) > 1 else mask
+
+
+def last_unseen(kind: str, window: int, positions: Tensor) -> Tensor:
+    """The last position that is too far back for each token: outside its sliding window, or before its chunk."""
+    return positions - positions % window - 1 if kind == "chunked_attention" else positions - window

@@ -14,7 +14,7 @@ import torch
 
 from planlens.models.engine.shipped.editing import at_stop, decoding_edits, edited, primary, with_primary
 from planlens.models.engine.shipped.finishing import can_choose, finish_job, finish_logits, force_sample, lens
-from planlens.models.engine.shipped.kernel import run_job
+from planlens.models.engine.shipped.kernel import as_module_value, as_stream, run_job
 from planlens.models.engine.shipped.sandbox import require_faithful_cache, without_cache
 
 if TYPE_CHECKING:
@@ -121,12 +121,12 @@ def one_pass(
             decoder.inputs = (arguments, {**keywords, "attention_mask": masks})
         for stop in visited:
             value = fetch(model, setup, stop)
-            state, new = at_stop(step, stop, primary(value))
+            state, new = at_stop(step, stop, as_stream(setup, stop, primary(value), 1))
             value = put(model, setup, stop, value, new)
             seen[stop] = state[0, step["picks"]]
             for inner in recorded:
                 if stop == ("resid", inner[1]):
-                    seen[inner] = collect(recordings[inner], step["picks"])
+                    seen[inner] = collect(setup, inner, recordings[inner], step["picks"])
         if FINAL in stops:
             seen["final"] = state[0, step["score_picks"]]
         else:
@@ -148,10 +148,10 @@ def with_block_ends(stops: list[Tap], recorded: list[Tap]) -> list[Tap]:
     return visited
 
 
-def collect(recording: CacheView, picks: Tensor) -> Tensor:
+def collect(setup: Setup, stop: Tap, recording: CacheView, picks: Tensor) -> Tensor:
     (path,) = recording.keys()
     whole = primary(recording[path].output)
-    picked = whole[0, picks]
+    picked = as_stream(setup, stop, whole, 1)[0, picks]
     whole.set_()  # frees it: a recording lasts until the request ends
     return picked
 
@@ -165,7 +165,7 @@ def put(model: Envoy, setup: Setup, stop: Tap, value: Output, new: Stream | None
     """Have the model go on with `new`, if there is one, in place of the first part of `value`."""
     if new is not None:
         path, side = setup["places"][stop]
-        value = with_primary(value, new)
+        value = with_primary(value, as_module_value(setup, stop, new, primary(value)))
         setattr(find(model, path), side, value)
     return value
 
@@ -198,10 +198,11 @@ def generate(model: Envoy, batches: list[Batch], setup: Setup) -> list[Generated
                 for step in tracer.iter[:]:
                     for stop in batch["stops"]:
                         value = fetch(model, setup, stop)
-                        new = edited(primary(value), decoding_edits(batch, stop, step, primary(value).shape[1]))
-                        value = put(model, setup, stop, value, new)
+                        stream = as_stream(setup, stop, primary(value), len(batch["ids"]))
+                        new = edited(stream, decoding_edits(batch, stop, step, stream.shape[1]))
+                        put(model, setup, stop, value, new)
                         if stop == batch["tap"]:
-                            states.append(primary(value)[:, -1].cpu().clone())
+                            states.append((stream if new is None else new)[:, -1].cpu().clone())
                     raw = unembed.output
                     finite.append(can_choose(raw, setup).cpu())
                     if batch["temperature"]:
