@@ -1,11 +1,14 @@
 """`planlens replay` and `planlens merge`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
+from filelock import FileLock
 from typer import Argument, Option
 
 import planlens as pl
+from planlens.cli.launch import Launch
 from planlens.cli.shared import (
     CutMiddle,
     Files,
@@ -47,23 +50,63 @@ def replay(
     seed: Annotated[int, Option(help="Seeds the controls.")] = 0,
     overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the cost. Load and queue nothing.")] = False,
-    shard: Annotated[Text, Option(metavar="I/N", help="Run every Nth episode, for `planlens merge`.")] = None,
+    shard: Annotated[
+        Text,
+        Option(metavar="I/N", help="Run every Nth episode, for `planlens merge`. torchrun and SLURM arrays set it."),
+    ] = None,
 ) -> None:
     """Replay episodes with and without their plan, and write tables and a report."""
     from planlens.conditions import resolve_conditions
 
     resolve_conditions(conditions)  # what needs no model is checked before the slow imports
     parse_choice(plan)
+    launch = None if shard else Launch.of_this_process()
+    if launch:
+        shard = launch.shard
+        model = _on_own_gpu(model, launch)
+        print(
+            f"Under {launch.launcher}, this is shard {shard}. To run every episode, give --shard 0/1.", file=sys.stderr
+        )
     episodes = all_episodes(files, format)
     loaded = pl.load_model(**model, lazy=True)
     options: dict[str, Any] = {"conditions": conditions, "layers": None if layers == "all" else layers, "site": site}
     options |= {"plan": plan, "guard_after": guard_after, "keep_reasoning": keep_reasoning}
     options |= {"steps": steps, "fit_window": fit_window, "cut_middle": cut_middle}
-    options |= {"read": read, "behaviour": behaviour, "limit": limit, "shard": shard, "seed": seed, "out": out}
+    options |= {"read": read, "behaviour": behaviour, "limit": limit, "shard": shard, "seed": seed}
+    options["out"] = launch.folders(out)[launch.number] if launch else out
     if dry_run:
         print(pl.dry_run(loaded, episodes, **options))
+        return
+    run = pl.replay(loaded, episodes, overwrite=overwrite, **options)
+    if launch:
+        _merge_if_last(launch, out, overwrite)
     else:
-        print_run(pl.replay(loaded, episodes, overwrite=overwrite, **options), out)
+        print_run(run, out)
+
+
+def _on_own_gpu(model: dict[str, Any], launch: Launch) -> dict[str, Any]:
+    import torch
+
+    is_placed = any(option in model for option in ("device", "device_map", "remote"))
+    if is_placed or launch.local_rank is None or not torch.cuda.is_available():
+        return model
+    return model | {"device": f"cuda:{launch.local_rank % torch.cuda.device_count()}"}
+
+
+def _merge_if_last(launch: Launch, out: Path, overwrite: bool) -> None:
+    """A shard writes its page last, so whichever finds every page is the last to finish."""
+    from planlens.analyses.replay.merge import Unmergeable
+    from planlens.storage.folder import PAGE
+
+    folders = launch.folders(out)
+    with FileLock(out / ".merging"):
+        if not all((folder / PAGE).exists() for folder in folders):
+            print(f"Shard {launch.shard} is done. The last to finish merges them all into {out}.")
+            return
+        try:
+            print_run(pl.merge_runs(folders, out, overwrite=overwrite), out)
+        except Unmergeable as error:  # a shard that is still queued may hold an earlier run
+            print(f"Shard {launch.shard} is done, and the shards cannot be merged yet: {error}.")
 
 
 def merge(
@@ -76,16 +119,21 @@ def merge(
 
 
 def print_run(run: "pl.Run", out: Path) -> None:
+    from planlens.analyses.replay.noise import too_near
     from planlens.layers import describe_layers
+    from planlens.report.numbers import counted
 
-    print(f"{run.provenance['model']}: {len(run.episodes)} episodes, {len(run.skipped)} left out.")
+    print(f"{run.provenance['model']}: {counted(len(run.episodes), 'episode')}, {len(run.skipped)} left out.")
     if run.signal.empty:
         return
     for source, count in run.episodes["plan_source"].value_counts().items():
-        print(f"The plan in {count}: {source}.")
-    curve = pl.decay(run).query("offset in [1, 2, 3, 5]")
+        print(f"The plan, in {counted(count, 'episode')}: {source}.")
+    every_offset = pl.decay(run)
+    curve = every_offset.query("offset in [1, 2, 3, 5]")
     if len(curve):
         table = curve.pivot_table("mean", "condition", "offset", sort=False).rename(columns="+{}".format)
         print(f"Mean distance over {describe_layers(run.layers)}, by steps from the plan:")
         print(table.rename_axis(index=None, columns=None).to_string(float_format="{:.3g}".format))
+    if len(run.noise_floor) and (near := too_near(every_offset, run.noise_floor)):
+        print(f"Too near the noise floor of {run.provenance['precision']} to be read: {near}.")
     print(f"Report: {out / 'report.html'}")

@@ -13,3 +13,7 @@ def number(value: Any) -> str:
 
 def with_interval(value: float, low: float, high: float) -> str:
     return number(value) + ("" if math.isnan(low) else f" ({number(low)} to {number(high)})")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

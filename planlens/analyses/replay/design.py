@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from planlens.analyses.replay.noise import nudge
 from planlens.analyses.replay.run import REPLIES
 from planlens.conditions import BUILT_IN, ORIGINAL, Conditions, resolve_conditions
 from planlens.conditions.donors import SPREAD
+from planlens.edits.kinds import Add
 from planlens.episodes.io import Source, read_episodes
 from planlens.episodes.plans import PlanChoice
 from planlens.errors import PlanlensError, PlanlensWarning, warn
@@ -104,8 +106,11 @@ class Design:
         self._input = read_episodes(episodes)
         prompts = self._prompts(settings.limit, settings.shard)
         self.skipped = [entry for entry in prompts._entries if entry.reason]
-        self.measurement = self._measurement(prompts) if len(prompts) else None  # a shard may have no episode
-        self.episodes = self._replayed(prompts, self.measurement, self.skipped) if self.measurement else {}
+        # A shard may have no episode.
+        self.measurement: Measurement | None = self._measurement(prompts) if len(prompts) else None
+        self.episodes: dict[str, Replayed] = {}
+        if self.measurement:
+            self.episodes = self._replayed(prompts, self.measurement, self.skipped)
         if not self.episodes and settings.shard is None:
             reasons = [f"episode {entry.id!r}: {entry.reason}" for entry in self.skipped]
             raise PlanlensError("no episode can be replayed.\n" + "\n".join(reasons[:3]))
@@ -113,11 +118,11 @@ class Design:
             after = [row for row in self.episodes[name].rows if row["condition"] == ORIGINAL and row["offset"] >= 1]
             self.episodes[name].noise_row = random.Random(derive_seed(settings.seed, name, "noise")).choice(after)
 
-    def noise(self, names: Sequence[str]) -> Measurement | None:
+    def noise(self, names: Sequence[str], precision: str) -> Measurement | None:
         """The second computation of these episodes' noise rows."""
         chosen = [episode for episode in map(self.episodes.__getitem__, names) if episode.noise_row]
         prompts = [e.prompts[e.prompt_rows[e.noise_row["prompt"]]] for e in chosen if e.noise_row]
-        return self._measurement(prompts, alone=True) if prompts else None
+        return self._measurement(prompts, alone=True, edit=nudge(self._model, precision)) if prompts else None
 
     def manifest(self) -> dict[str, Any]:
         settings = self._settings
@@ -155,12 +160,14 @@ class Design:
             self._model, self._input, need_plan=True, through=through, limit=limit, shard=shard, **options
         )
 
-    def _measurement(self, prompts: StepPrompts | list[StepPrompt], alone: bool = False) -> Measurement:
+    def _measurement(
+        self, prompts: StepPrompts | list[StepPrompt], alone: bool = False, edit: Add | None = None
+    ) -> Measurement:
         settings = self._settings
         reading: dict[str, Any] = {"layers": self._layers, "site": settings.site, "read": settings.read}
         if settings.behaviour and not alone:
             reading |= {"score": "action", "against": ORIGINAL}
-        return Measurement(self._model, prompts, alone=alone, **reading)
+        return Measurement(self._model, prompts, alone=alone, edits=edit, **reading)
 
     def _replayed(self, prompts: StepPrompts, measurement: Measurement, skipped: list[Entry]) -> dict[str, Replayed]:
         """The episodes in which some condition changes what is read. The others join `skipped`."""

@@ -72,7 +72,11 @@ def dry_run(model: ModelLike, episodes: Source, **options: Any) -> Cost:
     design = Design(model, episodes, settings)
     memory = Sizes.of(model.config, model.expected_precision)
     row = len(model.layers(settings.site, settings.layers)) * model.d_model
-    work = [some._work() for some in (design.noise(list(design.episodes)), design.measurement) if some]
+    work = [
+        some._work()
+        for some in (design.noise(list(design.episodes), model.expected_precision), design.measurement)
+        if some
+    ]
     computed = passes = upload = download = largest = 0
     requests = 1
     for jobs in (jobs for trees, reading in work for jobs in model.workload(trees, reading)):

@@ -12,6 +12,10 @@ from planlens.storage.folder import Folder
 from planlens.storage.provenance import differences
 
 
+class Unmergeable(PlanlensError):
+    """The folders are not the finished shards of one run."""
+
+
 def merge_runs(shards: Iterable[PathLike], out: PathLike, *, overwrite: bool = False) -> Run:
     """Join the folders of every shard of one replay into the run that it would have been, saved in `out`."""
     paths = [shards] if isinstance(shards, str | os.PathLike) else list(shards)
@@ -27,7 +31,7 @@ def merge_runs(shards: Iterable[PathLike], out: PathLike, *, overwrite: bool = F
         changed = differences(first["provenance"], manifest["provenance"])
         if changed == ["donors"]:
             earlier = paths[0] if manifest["provenance"].get("donors") == SPREAD else path
-            raise PlanlensError(
+            raise Unmergeable(
                 f"{path} and {paths[0]} chose swap's donors by different rules, since an earlier release started "
                 f"{earlier}: run that shard again with --overwrite or overwrite=True, then merge"
             )
@@ -36,18 +40,16 @@ def merge_runs(shards: Iterable[PathLike], out: PathLike, *, overwrite: bool = F
         if count != first["shard"][1]:
             changed.append("number of shards")
         if changed:
-            raise PlanlensError(f"{path} and {paths[0]} are of different runs (other {', '.join(changed)}): rerun one")
+            raise Unmergeable(f"{path} and {paths[0]} are of different runs (other {', '.join(changed)}): rerun one")
         if len(run._parts) < len(manifest["episodes"]):
-            raise PlanlensError(f"{path} is unfinished: run its replay again, then merge")
+            raise Unmergeable(f"{path} is unfinished: run its replay again, then merge")
         if run._may_be_outdated and any(REPLIES.items() <= other._manifest.items() for other in runs):
-            raise PlanlensError(
-                f"{path} is from an earlier release than another shard: run its replay again, then merge"
-            )
+            raise Unmergeable(f"{path} is from an earlier release than another shard: run its replay again, then merge")
         if number in seen:
-            raise PlanlensError(f"{path} and {seen[number]} are the same shard: give each once")
+            raise Unmergeable(f"{path} and {seen[number]} are the same shard: give each once")
         seen[number] = path
     if missing := [f"{number or f'0 (or {count})'}" for number in range(count) if number not in seen]:
-        raise PlanlensError(f"of {count} shards, these are missing: {', '.join(missing)}. Give their folders too")
+        raise Unmergeable(f"of {count} shards, these are missing: {', '.join(missing)}. Give their folders too")
 
     episodes = [entry for run in runs for entry in run._manifest["episodes"]]
     # Every shard lists the records that could not be read, with an index of -1.

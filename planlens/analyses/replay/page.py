@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from planlens.analyses.replay.decay import decay, decay_factor, layer_sweep
+from planlens.analyses.replay.noise import floor_of, too_near
 from planlens.conditions import CONTROL_OF
 from planlens.errors import PlanlensError
 from planlens.layers import describe_layers
@@ -145,17 +146,17 @@ def findings(curve: pd.DataFrame, factors: pd.DataFrame, noise: pd.DataFrame) ->
         sentences.append("At +1, " + "; ".join(f"{name} gives {mean(name, 1)}" for name in others) + ".")
     if noise.empty:
         return [*sentences, "The noise floor was not measured: replay with noise_rows=8."]
-    floor, after = _floor(noise), curve[curve["offset"] >= 1]
-    near = int((after["mean"] <= 10 * floor).sum())
+    near = too_near(curve, noise)
     verdict = (
-        f"{near} of the {len(after)} means after the plan are within ten times that: do not interpret them"
+        f"These means are within ten times that, and too near it to be read: {near}. "
+        "For a lower floor, run the model on your own machine with --compute float32"
         if near
         else "Every mean after the plan is more than ten times that"
     )
     return [
         *sentences,
-        f"The noise floor is {number(floor)}: the largest distance, averaged over layers, between a state and "
-        f"itself computed again alone (steps sampled: {noise['episode'].nunique()}). {verdict}.",
+        f"The noise floor is {number(floor_of(noise))}: the largest distance, averaged over layers, between a state "
+        f"and itself computed again with other roundings (steps sampled: {noise['episode'].nunique()}). {verdict}.",
     ]
 
 
@@ -184,15 +185,11 @@ def _limits(run: "Run") -> list[str]:
     return limits
 
 
-def _floor(noise: pd.DataFrame) -> float:
-    return float(noise.groupby("episode")["distance"].mean().max())
-
-
 def _mark_noise_floor(ax: Axes, noise: pd.DataFrame) -> None:
     ax.legend().remove()
     if noise.empty:
         return
-    floor = _floor(noise)
+    floor = floor_of(noise)
     in_sight = floor > ax.get_ylim()[0] / 100
     if in_sight:
         ax.axhline(floor, color="0.4", linestyle=":", linewidth=1)

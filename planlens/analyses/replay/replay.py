@@ -86,7 +86,7 @@ def replay(
             file.unlink()
         done = parts.load(repair=True)
         todo = [name for name, episode in design.episodes.items() if episode.key not in done]
-        noise = design.noise(todo)
+        noise = design.noise(todo, manifest["provenance"]["precision"])
         again = noise and noise.run(progress=False).states
         jobs = folder.path and folder.path / "jobs"
         for name, measured in (
@@ -115,4 +115,5 @@ def _part(episode: Replayed, measured: Measured, again: np.ndarray | None) -> Pa
     if episode.noise_row and again is not None:
         noise = cosine_distance(states[[episode.noise_row["prompt"]]], again)
     header = {"rows": rows, "noise_step": episode.noise_row and episode.noise_row["step"], "has_euclidean": True}
+    header["nudged"] = True
     return Part(header, {"states": states, "distances": distances, "noise": noise, **measures})

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from planlens.analyses.replay.decay import decay
+from planlens.analyses.replay.noise import is_understated
 from planlens.conditions import ORIGINAL
 from planlens.errors import PlanlensError, warn
 from planlens.files import PathLike
@@ -125,7 +126,7 @@ class Run(Result):
 
     @cached_property
     def noise_floor(self) -> pd.DataFrame:
-        """The distance between some states and themselves, computed again alone and chunked differently."""
+        """The distance between some states and themselves, computed again with other roundings."""
         tables = [
             by_layer(
                 pd.DataFrame([{"episode": entry["id"], "step": part.header["noise_step"]}]),
@@ -162,6 +163,11 @@ class Run(Result):
             notes.append(
                 "an earlier release made this run, and did not take tool calls and reasoning from the chat template: "
                 "run the same replay again, which computes only the episodes that this changes"
+            )
+        if any(is_understated(self.provenance, part.header) for part in self._parts.values()):
+            notes.append(
+                f"an earlier release measured this noise floor, which in {self.provenance['precision']} may be far "
+                "below the real error: replay a few episodes into another folder, and use their floor"
             )
         return notes
 

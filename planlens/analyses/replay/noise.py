@@ -1,0 +1,51 @@
+"""The noise floor: how far rounding alone moves a state, and which means are too near that to be read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from planlens.edits.kinds import Add
+from planlens.models.base import Model
+
+NARROW = ("bfloat16", "float16")
+MARGIN = 10  # rounding adds about the floor to a distance, so a mean this many times the floor is a tenth too large
+
+
+def nudge(model: Model, precision: str) -> Add | None:
+    """An edit as small as one rounding, after which every later rounding falls its own way.
+
+    Two conditions' prompts are rounded independently. One prompt in other chunks is not: in a narrow precision most of
+    its numbers round just as they did before, and its distance from itself would hide most of the error.
+    """
+    if precision not in NARROW:
+        return None
+    direction = np.random.default_rng(0).normal(size=model.d_model)
+    return Add(direction, [0], torch.finfo(getattr(torch, precision)).eps / 4, relative=True)
+
+
+def is_understated(provenance: Mapping[str, Any], header: Mapping[str, Any]) -> bool:
+    """Whether an episode's stored noise was measured in a narrow precision with no nudge, as the first release did."""
+    return provenance["precision"] in NARROW and header["noise_step"] is not None and not header.get("nudged")
+
+
+def floor_of(noise: pd.DataFrame) -> float:
+    return float(noise.groupby("episode")["distance"].mean().max())
+
+
+def too_near(curve: pd.DataFrame, noise: pd.DataFrame) -> str:
+    """The conditions and offsets after the plan whose means are within `MARGIN` times the floor, or "" for none."""
+    after = curve[curve["offset"] >= 1]
+    phrases = []
+    for name, rows in after.groupby("condition", sort=False):
+        near = rows.loc[rows["mean"] <= MARGIN * floor_of(noise), "offset"].tolist()
+        if len(near) == len(rows):
+            phrases.append(f"{name} at every step")
+        elif len(near) > 1 and near == rows["offset"].tolist()[-len(near) :]:
+            phrases.append(f"{name} from +{near[0]} on")
+        elif near:
+            more = f" and {len(near) - 5} later steps" if len(near) > 5 else ""
+            phrases.append(f"{name} at {', '.join(f'+{offset}' for offset in near[:5])}{more}")
+    return "; ".join(phrases)
