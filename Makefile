@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install alfworld demo test test-remote lint bench
+.PHONY: install alfworld demo test test-remote lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -34,4 +34,8 @@ lint: $(INSTALLED)
 # Needs the test data, and an otherwise idle machine. The first table is replay beside other scripts and the floor.
 BENCHMARKS ?= replay_speed scaling preparation long_episode agent_prefill causal patch_sweep companion_overhead audit_estimate reading probe_sweep memory
 bench: $(INSTALLED)
-	for name in $(BENCHMARKS); do echo; echo $$name; $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in $(BENCHMARKS); do echo; echo $$name; $(BIN)/python -u benchmarks/$$name.py || exit; done
+
+# Installs nothing, so that it runs on a node with no network: it uses .venv if that is there, and else $(PYTHON).
+gpu-check:
+	HF_HUB_OFFLINE=1 PYTHONPATH=. $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -u benchmarks/gpu_check.py

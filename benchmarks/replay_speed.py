@@ -2,7 +2,7 @@
 
 Each script's distances are checked against planlens's. A script that makes a pass for each step is timed on every
 fourth step, and scaled by tokens. The bare pass and the floor are timed on the longest prompt, and scaled to the
-distinct tokens.
+distinct tokens. bfloat16 is left out on a CPU with no instructions for it, where it takes many times as long.
 """
 
 from collections.abc import Callable
@@ -88,17 +88,23 @@ def variants_of(model: Any, episodes: list[pl.Episode]) -> list[pl.Episode]:
     return list(made.values())
 
 
+def has_bfloat16() -> bool:
+    found = torch.cpu.get_capabilities()
+    return any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
 @torch.no_grad()
 def main() -> None:
     episodes, tokenizer = common.twenty_step_episodes(), AutoTokenizer.from_pretrained(common.MODEL)
     hf = AutoModelForCausalLM.from_pretrained(common.MODEL, dtype="float32", attn_implementation="sdpa")
-    model, narrow = (pl.load_model(common.MODEL, device="cpu", dtype=dtype) for dtype in ("float32", "bfloat16"))
+    model = pl.load_model(common.MODEL, device="cpu")
     prompts = [common.step_ids(tokenizer, episode) for episode in variants_of(model, episodes)]
     longest = prompts[0][-1]
 
     def ours(model: Any, conditions: list[str]) -> pd.DataFrame:
         return pl.replay(model, episodes, conditions=conditions, limit=1, progress=False).signal
 
+    print("Warming up.", flush=True)
     signal = ours(model, FOUR)  # also a warm-up
 
     def script(states: Any, runs: int, stride: int) -> None:
@@ -116,7 +122,6 @@ def main() -> None:
     # Each piece of work: its row, what to time, how often, and for which columns it stands, at what scale.
     work: list[tuple[str, Callable[[], Any], int, dict[str, float]]] = [
         *(("planlens", partial(ours, model, names), ROUNDS, {job: 1}) for job, names in JOBS.items()),
-        ("planlens, bfloat16", partial(ours, narrow, FOUR), 1, {"four": 1}),
         ("a bare pass", lambda: hf.model(torch.tensor([longest]), use_cache=False), ROUNDS, per_token),
         ("the floor", floor(hf, len(longest)), ROUNDS, per_token),
     ]
@@ -135,15 +140,22 @@ def main() -> None:
         for name, run, rounds, scales in work:
             if turn < rounds:
                 seconds = common.timed(run)[0]
+                print(f"Round {turn + 1} of {ROUNDS}: {name} ({', '.join(scales)}), {seconds:.1f} s", flush=True)
                 times += [(name, job, seconds * scale) for job, scale in scales.items()]
     table = pd.DataFrame(times, columns=["", "job", "s"]).pivot_table("s", "", "job", "median", sort=False)
     ratios = (table / table.loc["planlens"]).add_suffix(", times planlens's")
     common.show(table.add_suffix(", seconds").join(ratios).reset_index().to_dict("records"))
     print(f"Distinct tokens: {distinct}.")
 
+    if not has_bfloat16():
+        print("This CPU has no bfloat16 instructions, so bfloat16 was not measured.")
+        return
+    narrow = pl.load_model(common.MODEL, device="cpu", dtype="bfloat16")
+    seconds, rounded = common.timed(partial(ours, narrow, FOUR))
+    slower = seconds / table.loc["planlens", "four"]
+    print(f"bfloat16 takes {seconds:.1f} s for four conditions, {slower:.2f} times as long.")
     exact, rough = (
-        some.query("offset >= 1").groupby(["condition", "step"])["distance"].mean()
-        for some in (signal, ours(narrow, FOUR))
+        some.query("offset >= 1").groupby(["condition", "step"])["distance"].mean() for some in (signal, rounded)
     )
     errors = (rough / exact - 1).abs()
     print(f"bfloat16 moves a step's mean distance by a median of {errors.median():.1%}, at most {errors.max():.1%}.")
