@@ -120,7 +120,7 @@ class Model(ABC):
             raise PlanlensError(f"{site} exists only inside blocks: give layers from 0 to {self.n_layers - 1}")
         if site != "heads":
             return resolved
-        with_heads = [layer for layer in resolved if layer in self.head_layers]
+        with_heads: list[Layer] = [layer for layer in resolved if layer in self.head_layers]
         if not with_heads or (layers is not None and with_heads != resolved):
             raise PlanlensError(f"only the layers {self.head_layers} of {self.name} have attention heads: choose those")
         return with_heads

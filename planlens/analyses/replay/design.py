@@ -155,7 +155,8 @@ class Design:
         names = ["conditions", "plan", "guard_after", "keep_reasoning", "seed", "progress"]
         names += ["steps", "fit_window", "cut_middle"]
         through = "reply" if Where.parse(settings.read).needs_reply else "action" if settings.behaviour else "prompt"
-        options = {name: getattr(settings, name) for name in names} | {"donors": self._donors}
+        options: dict[str, Any] = {name: getattr(settings, name) for name in names}
+        options["donors"] = self._donors
         return step_prompts(
             self._model, self._input, need_plan=True, through=through, limit=limit, shard=shard, **options
         )

@@ -152,7 +152,7 @@ def collect(setup: Setup, stop: Tap, recording: CacheView, picks: Tensor) -> Ten
     (path,) = recording.keys()
     whole = primary(recording[path].output)
     picked = as_stream(setup, stop, whole, 1)[0, picks]
-    whole.set_()  # frees it: a recording lasts until the request ends
+    whole.set_()  # type: ignore[call-overload]  # frees it: a recording lasts until the request ends
     return picked
 
 
