@@ -15,6 +15,7 @@ import nnsight
 import torch
 from nnsight.intervention.envoy import Envoy
 from nnsight.intervention.interleaver import Event, Mediator
+from nnsight.intervention.tracer import InterleavingTracer
 from transformers import Cache
 
 from planlens.models.anatomy import Anatomy
@@ -60,6 +61,7 @@ class Sandbox:
         plain_interleave = Envoy.interleave
         plain_call = Envoy.__call__
         plain_getattr = Envoy.__getattr__
+        plain_cache = InterleavingTracer.cache
 
         def event(cls, kind, location, *rest):
             if kind is not Event.VALUE:
@@ -76,12 +78,18 @@ class Sandbox:
         def call(envoy, *args, **kwargs):
             return self.from_model(plain_call(envoy, *self.to_model(args), **kwargs))
 
+        def cache(tracer, *args, **kwargs):
+            if Mediator.current("tracer.cache()").caches:
+                raise ValueError("tracer.cache() must be declared before reading or modifying a model value")
+            return plain_cache(tracer, *args, **kwargs)
+
         def weightless(envoy, name):
             found = plain_getattr(envoy, name)
             return torch.empty(found.shape, device="meta") if isinstance(found, torch.nn.Parameter) else found
 
         with (
             mock.patch.object(Mediator, "event", classmethod(event)),
+            mock.patch.object(InterleavingTracer, "cache", cache),
             mock.patch.multiple(Envoy, interleave=interleave, __call__=call, __getattr__=weightless),
         ):
             yield

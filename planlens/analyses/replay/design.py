@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from planlens.analyses.replay.noise import nudge
+from planlens.analyses.replay.noise import NARROW
 from planlens.analyses.replay.run import REPLIES
 from planlens.conditions import BUILT_IN, ORIGINAL, Conditions, resolve_conditions
 from planlens.conditions.donors import SPREAD
@@ -122,7 +123,7 @@ class Design:
         """The second computation of these episodes' noise rows."""
         chosen = [episode for episode in map(self.episodes.__getitem__, names) if episode.noise_row]
         prompts = [e.prompts[e.prompt_rows[e.noise_row["prompt"]]] for e in chosen if e.noise_row]
-        return self._measurement(prompts, alone=True, edit=nudge(self._model, precision)) if prompts else None
+        return self._measurement(prompts, alone=True, edit=_nudge(self._model, precision)) if prompts else None
 
     def manifest(self) -> dict[str, Any]:
         settings = self._settings
@@ -217,3 +218,15 @@ def _compared_rows(table: pd.DataFrame) -> tuple[list[Row], list[str]]:
     )
     rows = kept[columns].to_dict("records")
     return [row | {"pair": None if row["pair"] < 0 else row["pair"]} for row in rows], unread
+
+
+def _nudge(model: Model, precision: str) -> Add | None:
+    """An edit as small as one rounding, after which every later rounding falls its own way.
+
+    Two conditions' prompts are rounded independently. One prompt in other chunks is not: in a narrow precision most of
+    its numbers round just as they did before, and its distance from itself would hide most of the error.
+    """
+    if precision not in NARROW:
+        return None
+    direction = np.random.default_rng(0).normal(size=model.d_model)
+    return Add(direction, [0], torch.finfo(getattr(torch, precision)).eps / 4, relative=True)

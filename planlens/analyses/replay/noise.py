@@ -3,27 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
-
-from planlens.edits.kinds import Add
-from planlens.models.base import Model
 
 NARROW = ("bfloat16", "float16")
 MARGIN = 10  # rounding adds about the floor to a distance, so a mean this many times the floor is a tenth too large
-
-
-def nudge(model: Model, precision: str) -> Add | None:
-    """An edit as small as one rounding, after which every later rounding falls its own way.
-
-    Two conditions' prompts are rounded independently. One prompt in other chunks is not: in a narrow precision most of
-    its numbers round just as they did before, and its distance from itself would hide most of the error.
-    """
-    if precision not in NARROW:
-        return None
-    direction = np.random.default_rng(0).normal(size=model.d_model)
-    return Add(direction, [0], torch.finfo(getattr(torch, precision)).eps / 4, relative=True)
 
 
 def is_understated(provenance: Mapping[str, Any], header: Mapping[str, Any]) -> bool:

@@ -114,7 +114,8 @@ def one_pass(
         inputs = {**inputs, "logits_to_keep": torch.tensor(0)}
     with model.trace(**inputs) as tracer:
         seen = nnsight.save({})
-        recordings = {stop: tracer.cache([find(model, setup["places"][stop][0])]) for stop in recorded}
+        # The sandbox allows one recording in a trace.
+        recording = tracer.cache([find(model, setup["places"][stop][0]) for stop in recorded]) if recorded else None
         if masks is not None:
             decoder = find(model, setup["blocks"].rpartition(".")[0])
             arguments, keywords = decoder.inputs
@@ -126,7 +127,7 @@ def one_pass(
             seen[stop] = state[0, step["picks"]]
             for inner in recorded:
                 if stop == ("resid", inner[1]):
-                    seen[inner] = collect(setup, inner, recordings[inner], step["picks"])
+                    seen[inner] = collect(model, setup, inner, recording, step["picks"])
         if FINAL in stops:
             seen["final"] = state[0, step["score_picks"]]
         else:
@@ -148,8 +149,8 @@ def with_block_ends(stops: list[Tap], recorded: list[Tap]) -> list[Tap]:
     return visited
 
 
-def collect(setup: Setup, stop: Tap, recording: CacheView, picks: Tensor) -> Tensor:
-    (path,) = recording.keys()
+def collect(model: Envoy, setup: Setup, stop: Tap, recording: CacheView, picks: Tensor) -> Tensor:
+    path = find(model, setup["places"][stop][0]).path
     whole = primary(recording[path].output)
     picked = as_stream(setup, stop, whole, 1)[0, picks]
     whole.set_()  # type: ignore[call-overload]  # frees it: a recording lasts until the request ends
