@@ -71,7 +71,7 @@ def test_a_change_of_norm_alone_shows_in_the_relative_distance():
 def test_a_runs_euclidean_and_relative_distances_equal_numpy(model, episodes, released):
     run = pl.load_run(ROOT / "tests/stored/v1/run") if released else pl.replay(model, episodes)
     signal = run.signal.query("condition == 'strip'")
-    for table, first in [(signal, "original"), (run.compare("filler", "strip"), "filler")]:
+    for table, first in [(signal, "original"), (run.compare("swap", "strip"), "swap")]:
         a, b = (run.activations(condition).values for condition in (first, "strip"))
         gaps = np.linalg.norm(a - b, axis=-1)
         np.testing.assert_allclose(table["euclidean"], gaps.ravel(), rtol=1e-5)
@@ -92,12 +92,14 @@ def test_paired_diff_refuses_what_it_cannot_pair():
 
 
 def test_decay_and_layer_sweep_equal_numpy_and_scipy():
-    values = RNG.gamma(2, size=(60, 2, 3))
+    values = np.random.default_rng(0).gamma(2, size=(60, 2, 3))
     curve = pl.decay(signal_of(values), layers=[0, 2])
     per_episode = values[:, :, [0, 2]].mean(2)
     np.testing.assert_allclose(curve["mean"], per_episode.mean(0))
-    bounds = stats.bootstrap([per_episode[:, 0]], np.mean, method="BCa", rng=0).confidence_interval
-    np.testing.assert_allclose(curve.loc[0, ["low", "high"]].astype(float), bounds, rtol=0.02)
+    student = stats.ttest_1samp(per_episode[:, 0], 0).confidence_interval()
+    low, high = curve.loc[0, ["low", "high"]]  # Student's interval, widened where the bootstrap shows a skew
+    assert 0.95 * student.low <= low <= student.low + 1e-9
+    assert student.high - 1e-9 <= high <= 1.05 * student.high
     np.testing.assert_allclose(pl.layer_sweep(signal_of(values), offset=2)["mean"], values[:, 1].mean(0))
 
 

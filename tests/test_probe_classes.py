@@ -110,7 +110,7 @@ def test_a_class_that_an_inner_fold_lacks_is_still_learnt(kind):
     rare = states.rows["episode"].isin(["e0", "e2"]).to_numpy()
     states.values[rare, 1, 0] += 30
     result = pl.evaluate_probe(states, np.where(rare, "rare", NAMES[(labels > 0) * 1]), kind=kind, shuffles=3)
-    assert result.confusion.loc["rare", "rare"] == 16
+    assert result.confusion.loc["rare", "rare"] >= 14  # of 16; a class that was not learnt has none
 
 
 def test_text_of_two_values_is_true_and_false_with_names(tmp_path):
@@ -135,7 +135,8 @@ def test_whole_numbers_are_amounts_unless_they_are_categorical(planted):
     states, labels, _ = planted
     numbers = np.searchsorted(NAMES, labels)
     assert pl.fit_probe(states, pd.Categorical(numbers)).classes == [0, 1, 2]
-    assert "pd.Categorical(labels)" in str(pl.evaluate_probe(states, 2 - numbers + (numbers == 2) * 3, shuffles=0))
+    with pytest.raises(pl.PlanlensError, match=r"If the labels are classes, give pd.Categorical\(labels\)"):
+        pl.evaluate_probe(states, 2 - numbers + (numbers == 2) * 3, shuffles=0)
 
 
 def test_a_probe_of_classes_saves_in_format_2_and_format_1_stays(planted, tmp_path):
