@@ -46,10 +46,9 @@ def test_many_episodes_are_one_request_as_the_dry_run_said(model, submitted, tmp
     monkeypatch.setenv("NDIF_API_KEY", "a-secret-key")
     cost = pl.dry_run(model, EPISODES, **OPTIONS)
     pl.replay(model, EPISODES, out=tmp_path, **OPTIONS)
-    assert len(submitted) == cost.requests - 1 == 1  # the self-check came before
-    states = [
-        state for result in model._client.poll(submitted[0])[1]["answer"]["results"] for state in result["states"]
-    ]
+    assert len(submitted) == cost.requests - 1 == 2  # the self-check came before, and the noise floor has its own
+    results = [result for job in submitted for result in model._client.poll(job)[1]["answer"]["results"]]
+    states = [state for result in results for state in result["states"]]
     assert sum(state.untyped_storage().nbytes() for state in states) == cost.download_bytes
     assert not list(tmp_path.glob("jobs/*"))
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"a-secret-key" in path.read_bytes()]
@@ -70,7 +69,8 @@ pl.replay(pl.load_model({SMOL!r}, remote=True), {EPISODES!r}, out={str(out)!r}, 
     in_flight = [json.loads(path.read_text()) for path in out.glob("jobs/*.json")]
     assert len(in_flight) >= remote.IN_FLIGHT and len(list(out.glob("states/*"))) == 1
     pl.replay(model, EPISODES, out=out, **OPTIONS)
-    assert len(in_flight) + len(submitted) == pl.dry_run(model, EPISODES, **OPTIONS).requests - 1
+    # The self-check and the noise floor were done before the kill.
+    assert len(in_flight) + len(submitted) == pl.dry_run(model, EPISODES, **OPTIONS).requests - 2
     assert_same_tables(out, undisturbed, exact=True)
 
 
@@ -107,7 +107,7 @@ def test_a_timeout_keeps_the_job_for_the_next_run(model, submitted, tmp_path):
             break
         time.sleep(0.5)
     assert len(pl.replay(model, pl.example_episodes(3), out=tmp_path, conditions=["strip"]).episodes) == 3
-    assert len(submitted) == 1
+    assert len(submitted) == 2  # the noise floor's, which timed out and was collected, and the episodes'
 
 
 def test_a_version_mismatch(model, monkeypatch):

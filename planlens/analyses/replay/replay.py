@@ -87,14 +87,14 @@ def replay(
         done = parts.load(repair=True)
         todo = [name for name, episode in design.episodes.items() if episode.key not in done]
         noise = design.noise(todo, manifest["provenance"]["precision"])
-        again = noise and noise.run(progress=False).states
         jobs = folder.path and folder.path / "jobs"
+        repeats = noise.by_episode(jobs=jobs, progress=False) if noise else ()
+        again = {name: repeat.states.values for name, repeat in repeats}
         for name, measured in (
             design.measurement.by_episode(todo, jobs, progress) if todo and design.measurement else ()
         ):
             episode = design.episodes[str(name)]
-            repeat = again.select(episode=name).values if again and episode.noise_row else None
-            parts.add(episode.key, _part(episode, measured, repeat))
+            parts.add(episode.key, _part(episode, measured, again.get(name)))
         return Run(manifest, parts.done)._write(folder)
 
 
