@@ -134,7 +134,7 @@ def test_a_server_killed_and_restarted_mid_run(server, model, undisturbed, submi
     poll, restarts = ndif.Client.poll, []
 
     def poll_with_a_crash(client, job_id):
-        if job_id == submitted[1] and not restarts:
+        if job_id in submitted[2:] and not restarts:  # after the noise floor's job and the first episode's
             server.stop("KILL")
             restarts.append(subprocess.Popen(["bash", SCRIPTS / "up.sh"]))
         return poll(client, job_id)

@@ -1,6 +1,7 @@
 """`replay`: every step of every episode, with its plan and under each condition."""
 
 import json
+from collections.abc import Hashable
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from planlens.files import PathLike, guarding_inputs, to_json
 from planlens.layers import Layers
 from planlens.models.load import ModelLike, load_model
 from planlens.pairing import all_distances, cosine_distance
-from planlens.primitives.measurement import Measured
+from planlens.primitives.measurement import Measured, Measurement
 from planlens.prompts.selection import Steps
 from planlens.prompts.where import Place
 from planlens.storage.folder import Folder
@@ -88,14 +89,19 @@ def replay(
         todo = [name for name, episode in design.episodes.items() if episode.key not in done]
         noise = design.noise(todo, manifest["provenance"]["precision"])
         jobs = folder.path and folder.path / "jobs"
-        repeats = noise.by_episode(jobs=jobs, progress=False) if noise else ()
-        again = {name: repeat.states.values for name, repeat in repeats}
+        again = _repeated_states(noise, jobs) if noise else {}
         for name, measured in (
             design.measurement.by_episode(todo, jobs, progress) if todo and design.measurement else ()
         ):
             episode = design.episodes[str(name)]
-            parts.add(episode.key, _part(episode, measured, again.get(name)))
+            parts.add(episode.key, _part(episode, measured, again[name] if episode.noise_row else None))
         return Run(manifest, parts.done)._write(folder)
+
+
+def _repeated_states(noise: Measurement, jobs: Path | None) -> dict[Hashable, np.ndarray]:
+    """Each episode's noise row, computed again. A remote job for them is kept in `jobs`, like any other."""
+    found = [measured.states for _, measured in noise.by_episode(jobs=jobs, progress=False)]
+    return {name: states.select(episode=name).values for states in found for name in states.rows["episode"]}
 
 
 def _part(episode: Replayed, measured: Measured, again: np.ndarray | None) -> Part:
