@@ -175,7 +175,7 @@ def test_the_reports_sentences_follow_the_numbers():
 
     def said(strip, empty, noise):
         lines = [
-            (f"e{e}", offset, name, value * (1 + e / 100))
+            (f"e{e}", offset, name, value * (1 + e * offset / 100))
             for e in range(5)
             for name, values in {"strip": strip, "filler vs strip": empty}.items()
             for offset, value in enumerate(values, 1)
@@ -184,5 +184,5 @@ def test_the_reports_sentences_follow_the_numbers():
         floor = pd.DataFrame({"episode": ["e0"], "distance": [noise]})
         return " ".join(findings(pl.decay(signal), pl.decay_factor(signal), floor))
 
-    assert re.search("falls.*needs no plan.*noise floor", said([0.4, 0.1], [0.39, 0.1], 1e-9))
+    assert re.search("falls.*needs no plan.*more than ten times", said([0.4, 0.1], [0.39, 0.1], 1e-9))
     assert re.search("rises.*does not give.*too near.*filler vs strip at every step", said([0.1, 0.4], [0.01, 0.01], 0.005))

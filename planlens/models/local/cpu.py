@@ -84,7 +84,8 @@ class _Tuned(TorchFunctionMode):
         if self._onednn and func is torch.nn.functional.linear and len(args) == 3 and not kwargs:
             x, weight, bias = args
             plain = type(weight) is torch.nn.Parameter and x.dtype == weight.dtype == torch.float32
-            if plain and x.is_cpu and weight.is_cpu and x.numel():
+            # A slice of a joint matrix, as in the bridge of GPT-2, sends oneDNN down a path that is far slower.
+            if plain and x.is_cpu and weight.is_cpu and weight.is_contiguous() and x.numel():
                 return onednn_linear(x.contiguous(), weight, bias)
         if func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3 and _suits(*args, **kwargs):
             return self._attention(kwargs["attn_mask"], kwargs.get("scale"), *(x[0] for x in args))[None]
