@@ -214,4 +214,4 @@ def test_the_head_sweep_on_gpt2_equals_a_transformer_lens_loop_and_finds_the_pub
             )
     effects = sweep.cells.set_index(["layer", "head"])["effect"]
     assert effects.idxmin() == (10, 7)  # one prompt shows only the strongest heads; the benchmark has all five
-    assert (9, 9) in effects.nlargest(5).index
+    assert effects.idxmax() in {(9, 9), (9, 6), (10, 0)}
