@@ -185,4 +185,6 @@ def test_the_reports_sentences_follow_the_numbers():
         return " ".join(findings(pl.decay(signal), pl.decay_factor(signal), floor))
 
     assert re.search("falls.*needs no plan.*more than ten times", said([0.4, 0.1], [0.39, 0.1], 1e-9))
-    assert re.search("rises.*does not give.*too near.*filler vs strip at every step", said([0.1, 0.4], [0.01, 0.01], 0.005))
+    assert re.search(
+        "rises.*does not give.*too near.*filler vs strip at every step", said([0.1, 0.4], [0.01, 0.01], 0.005)
+    )
