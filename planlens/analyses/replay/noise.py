@@ -21,9 +21,10 @@ def floor_of(noise: pd.DataFrame) -> float:
 def too_near(curve: pd.DataFrame, noise: pd.DataFrame) -> str:
     """The conditions and offsets after the plan whose means are within `MARGIN` times the floor, or "" for none."""
     after = curve[curve["offset"] >= 1]
+    limit = MARGIN * floor_of(noise)
     phrases = []
     for name, rows in after.groupby("condition", sort=False):
-        near = rows.loc[rows["mean"] <= MARGIN * floor_of(noise), "offset"].tolist()
+        near = rows.loc[rows["mean"] <= limit, "offset"].tolist()
         if len(near) == len(rows):
             phrases.append(f"{name} at every step")
         elif len(near) > 1 and near == rows["offset"].tolist()[-len(near) :]:

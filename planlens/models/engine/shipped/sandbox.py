@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from planlens.models.engine.shipped.editing import MISUSE
-from planlens.models.engine.shipped.kernel import run_job
+from planlens.models.engine.shipped.kernel import has_keys, run_job
 
 if TYPE_CHECKING:
     from planlens.models.engine.types import Forward, Job, Pass, Setup
@@ -58,7 +58,7 @@ def require_faithful_cache(job: Job, setup: Setup, forward: Forward) -> None:
     }
     whole, cache, _ = run_job({**trial, "passes": [(0, TRIAL_TOKENS, False, True)]}, setup, forward)
     assert cache is not None
-    devices = {layer.keys.device for layer in cache.layers if getattr(layer, "keys", None) is not None}
+    devices = {layer.keys.device for layer in cache.layers if has_keys(layer)}
     if len(devices) > 1:
         raise ValueError(
             f"{MISUSE}attention cannot be read at these layers, since they span several GPUs and the server's sandbox "
