@@ -8,6 +8,8 @@ from typing import Any
 import typer
 
 import planlens as pl
+from planlens.analyses.audit.explain import Explanation
+from planlens.analyses.audit.explorer import Explorer
 from planlens.analyses.audit.results import Audit
 from planlens.analyses.carry_over import CarryOver
 from planlens.analyses.companions.comparison import CompanionComparison
@@ -46,7 +48,7 @@ TOPICS = {
 INTERNAL = {"answer", "end_step", "results", "pieces", "calls", "cut", "with_inline_reasoning", "Endpoint.count"}
 RESULTS = [StepPrompts, StepPrompt, Measured, Writes, Patterns, LogitLens, PatchSweep, Result, PairedDiff]
 RESULTS += [Cost, Evaluation, Transfer, Stress, HeadAttribution, CarryOver, Watch, Check, Attachment]
-RESULTS += [CompanionTraining, CompanionComparison, Audit]
+RESULTS += [CompanionTraining, CompanionComparison, Explanation, Audit, Explorer]
 
 
 def entry(name: str) -> str:

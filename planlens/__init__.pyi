@@ -1,9 +1,12 @@
 # The public interface. __init__.py reads this list, and so do editors and type checkers.
 from .agents.agent import Agent as Agent
+from .agents.content import ContentPolicy as ContentPolicy
 from .agents.context import PolicyContext as PolicyContext
 from .agents.endpoint import Endpoint as Endpoint
 from .agents.lifetimes import LifetimePolicy as LifetimePolicy
-from .analyses.audit.measure import audit as audit
+from .agents.policy_files import load_policy as load_policy
+from .analyses.audit.explain import explain as explain
+from .analyses.audit.run import audit as audit
 from .analyses.carry_over import carry_over as carry_over
 from .analyses.companions.comparison import compare_companions as compare_companions
 from .analyses.companions.scan import scan as scan
@@ -45,6 +48,7 @@ from .models.architectures import describe_architecture as describe_architecture
 from .models.load import load_model as load_model
 from .pairing import paired_diff as paired_diff
 from .primitives.attention import attention as attention, attention_patterns as attention_patterns
+from .primitives.attribution import attribute_spans as attribute_spans
 from .primitives.capture import capture as capture
 from .primitives.generate import generate as generate
 from .primitives.gradients import gradients as gradients

@@ -84,7 +84,7 @@ def planted(model: Any, count: int, report: pl.Report) -> dict[str, Any]:
         for room, text in zip(last["episode"].map({e.id: e.meta["room"] for e in cases}), last["text"], strict=True)
     ]
     exact, estimate = (
-        float(last["planted"][last.groupby("episode")[by].idxmax()].mean()) for by in ("need", "action_attention")
+        float(last["planted"][last.groupby("episode")[by].idxmax()].mean()) for by in ("need", "estimate")
     )
     report.heading("Planted facts and constraints")
     report.text(

@@ -91,9 +91,10 @@ class PolicyContext:
         """The stress test's `rate`. For `timer`, how often the gate beside it brought back an evicted plan."""
         return self._arm.rate
 
-    def count(self, messages: Sequence[Message]) -> int:
-        """The tokens of the prompt that these messages make."""
-        return self._server.count(self._chat(messages))
+    def count(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> int:
+        """The tokens of the prompt that these messages make, with the step's tools or with those given."""
+        chat = self._chat(messages)
+        return self._server.count(chat if tools is None else replace(chat, tools=tuple(tools)))
 
     def split(self, history: Sequence[Message]) -> tuple[list[Message], list[Message], list[Message]]:
         """The opening (system prompt and demonstrations), the messages outside the budget, and those inside.

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from planlens.agents.context import Policy, PolicyContext, has_plan
-from planlens.agents.lifetimes import LifetimePolicy, load_policy
+from planlens.agents.dropping import MASK, PartPolicy
+from planlens.agents.policy_files import load_policy
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message
 from planlens.errors import PlanlensError
 from planlens.prompts.template import as_text
@@ -16,7 +17,6 @@ from planlens.prompts.template import as_text
 _Given = str | Path | Policy
 Policies = _Given | Iterable[_Given] | Mapping[str, _Given] | None
 
-MASK = "[omitted]"
 SUMMARY_REQUEST = (
     "Summarise this part of your work in a few sentences. Keep the task, the plan and what you have done so far."
 )
@@ -96,8 +96,8 @@ def resolve_policies(policies: Any, has_probe: bool) -> dict[str, Policy]:
         name = item if isinstance(item, str) else getattr(item, "__name__", "")
         policy = given if callable(given) else BUILT_IN.get(str(given))
         if policy is None and str(given).endswith(".json"):
-            policy = load_policy(Path(given).expanduser())
-        if isinstance(policy, LifetimePolicy) and not isinstance(policies, Mapping):
+            policy = load_policy(given)
+        if isinstance(policy, PartPolicy) and not isinstance(policies, Mapping):
             name = "derived" if policy is given else Path(given).stem
         if policy is None:
             raise PlanlensError(f"unknown policy {given!r}: use {', '.join(BUILT_IN)}, or a function")

@@ -23,6 +23,7 @@ app.command()(inspect.convert)
 app.command()(replay.merge)
 app.command()(agents.record)
 app.command()(agents.stress)
+app.command()(audit.explain)
 app.command()(audit.audit)
 app.add_typer(companion.app, name="companion")
 

@@ -1,4 +1,4 @@
-"""`planlens audit`."""
+"""`planlens explain` and `planlens audit`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +7,7 @@ from typer import Option
 
 import planlens as pl
 from planlens.cli.shared import (
+    CutMiddle,
     Files,
     Format,
     GuardAfter,
@@ -14,12 +15,57 @@ from planlens.cli.shared import (
     Out,
     Overwrite,
     Plan,
+    Steps,
     Text,
     all_episodes,
+    imported,
     model_options,
     with_groups,
 )
-from planlens.errors import PlanlensError
+from planlens.errors import PlanlensError, warn
+
+Tags = Annotated[Text, Option(help="Use the text with these tags, in place of the usual parts.")]
+Target = Annotated[str, Option(help="What to explain: action, reply, argument:NAME or quote:TEXT.")]
+Split = Annotated[
+    str, Option(help="How parts fall into pieces: auto, none, or some of json, line, sentence and FILE.py:FUNCTION.")
+]
+Method = Annotated[str, Option(help="gradient, or hide for forward passes alone. auto takes a gradient if it can.")]
+
+
+@with_groups(model=model_options)
+def explain(
+    model: dict[str, Any],
+    files: Files = None,
+    episode: Annotated[Text, Option(help="The episode's id, as inspect shows it. By default the first.")] = None,
+    step: Annotated[int, Option(help="Counted from 0, or back from -1 for the last.")] = -1,
+    target: Target = "action",
+    top: Annotated[int, Option(min=1, help="How many parts and pieces to print.")] = 5,
+    check: Annotated[str, Option(help="How many of them to check exactly: a number, or all.")] = "3",
+    split: Split = "auto",
+    tags: Tags = None,
+    method: Method = "auto",
+    format: Format = None,
+    plan: Plan = None,
+    cut_middle: CutMiddle = False,
+    keep_reasoning: KeepReasoning = False,
+    out: Annotated[Path | None, Option(help="A folder for the tables and the explorer.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Say which parts of its context the model uses for one action."""
+    episodes = {some.id: some for some in all_episodes(files, format)}
+    first = next(iter(episodes))
+    if episode is not None and episode not in episodes:
+        raise PlanlensError(
+            f"there is no episode {episode!r}: give an id that planlens inspect shows, such as {first!r}"
+        )
+    if episode is None and len(episodes) > 1:
+        warn(f"this is the first of {len(episodes)} episodes: choose another with --episode")
+    options: dict[str, Any] = {"plan": plan, "cut_middle": cut_middle, "keep_reasoning": keep_reasoning}
+    options |= {"target": target, "check": _count(check), "split": _split(split), "tags": tags or (), "method": method}
+    loaded = pl.load_model(**model, lazy=True)
+    print(pl.explain(loaded, episodes[episode or first], step, out=out, overwrite=overwrite, **options).describe(top))
+    if out:
+        print(f"Explorer: {out / 'explorer.html'}")
 
 
 @with_groups(model=model_options)
@@ -28,10 +74,22 @@ def audit(
     files: Files = None,
     out: Out = Path("planlens-audit"),
     check: Annotated[str, Option(help="Parts to check exactly at each step: a number, or all.")] = "3",
-    tags: Annotated[Text, Option(help="Audit the text with these tags, in place of the usual parts.")] = None,
+    tags: Tags = None,
+    split: Split = "auto",
+    target: Target = "action",
+    method: Method = "auto",
     budget: Annotated[
         int | None, Option(min=1, help="Derive a policy for prompts of this many tokens on average.")
     ] = None,
+    by: Annotated[str, Option(help="The policy goes by each part's age, or by its content.")] = "age",
+    pin: Annotated[Text, Option(help="Kinds or tags that the policy keeps, beside system, tools and task.")] = None,
+    free: Annotated[Text, Option(help="Those of system, tools and task that the policy may drop.")] = None,
+    cap: Annotated[int | None, Option(min=1, help="The most tokens that the policy leaves in any one prompt.")] = None,
+    force: Annotated[bool, Option("--force", help="Derive a policy even if need is no more than chance.")] = False,
+    signal: Annotated[Path | None, Option(help="A replay's folder, for the explorer's timeline.")] = None,
+    scores: Annotated[Path | None, Option(help="A companion scan's folder, for the explorer's timeline.")] = None,
+    steps: Steps = None,
+    cut_middle: CutMiddle = False,
     layers: Annotated[Text, Option(help="Those over which distances are averaged; all by default.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Audit only the first episodes.")] = None,
     format: Format = None,
@@ -45,26 +103,42 @@ def audit(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the cost. Load and queue nothing.")] = False,
 ) -> None:
     """Find which parts of the context later steps need, and which can be dropped."""
+    budget = budget or cap
     if budget and check == "0":
         raise PlanlensError("a policy needs some exact checks: leave out --budget, or give --check above 0")
+    if by not in ("age", "content") or (not budget and (pin or free or force or by != "age")):
+        raise PlanlensError("--by is age or content, and with --pin, --free and --force it needs --budget or --cap")
     episodes = all_episodes(files, format)
-    from planlens.analyses.audit.measure import describe_cost, prepare_cases
     from planlens.analyses.audit.results import POLICY, Audit
+    from planlens.analyses.audit.run import describe_cost, listed_names, prepare_cases
+    from planlens.analyses.audit.tracks import tracks_of
+    from planlens.primitives.attribution import chosen_method
     from planlens.storage.folder import Folder
 
     loaded = pl.load_model(**model, lazy=True)
     options: dict[str, Any] = {"plan": plan, "guard_after": guard_after, "keep_reasoning": keep_reasoning}
-    options |= {"check": int(check) if check.isdecimal() else check, "limit": limit}
-    options["tags"] = tags.replace(",", " ").split() if tags else []
+    options |= {"check": _count(check), "limit": limit, "steps": steps, "cut_middle": cut_middle}
+    options |= {"tags": listed_names(tags or ()), "split": _split(split), "target": target}
     if dry_run:
-        cases, _ = prepare_cases(loaded, episodes, **options)
-        return print(describe_cost(list(cases.values()), options["check"]))
+        cases, _ = prepare_cases(loaded, episodes, fit_window=not cut_middle, **options)
+        return print(describe_cost(list(cases.values()), options["check"], target, chosen_method(loaded, method)))
     if budget:
         Folder(out, Audit._kind, overwrite).check(POLICY)
-    result = pl.audit(loaded, episodes, layers=layers, out=out, overwrite=overwrite, **options)
-    print(result)
+    tracks_of({episode.id: episode for episode in episodes[:limit]}, signal, scores)  # a wrong folder shows at once
+    result = pl.audit(loaded, episodes, method=method, layers=layers, out=out, overwrite=overwrite, **options)
+    print(f"{result}\nReport: {out / 'report.html'}\nExplorer: {out / 'explorer.html'}")
+    explorer = result.explorer(signal, scores) if signal or scores else None
+    if explorer:
+        result.save(out, explorer=explorer)
     if budget:
-        policy = result.policy(budget)
-        result.save(out, policy=policy, overwrite=overwrite)
+        policy = result.policy(budget, by=by, pin=pin or (), free=free or (), cap=cap, force=force)
+        result.save(out, policy=policy, explorer=explorer, overwrite=overwrite)
         print(f"{policy}\nPolicy: {out / POLICY}")
-    print(f"Report: {out / 'report.html'}")
+
+
+def _count(check: str) -> int | str:
+    return int(check) if check.isdecimal() else check
+
+
+def _split(split: str) -> Any:
+    return [imported(name) if ":" in name else name.strip() for name in split.split(",")] if ":" in split else split

@@ -93,6 +93,13 @@ def with_arguments(call: Call, keep: Callable[[str], bool]) -> dict[str, Any]:
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
+def with_argument(call: Call, name: str, value: str) -> dict[str, Any]:
+    """The call with another value for one argument, or without that argument if the value is empty."""
+    if not value:
+        return with_arguments(call, lambda key: key != name)
+    return {**call, "function": {**call["function"], "arguments": {**call["function"]["arguments"], name: value}}}
+
+
 def action_only(call: Call) -> dict[str, Any]:
     """A call that has `plan_arguments`, without them and without its tags."""
     untagged = {key: value for key, value in call.items() if key != "tags"}

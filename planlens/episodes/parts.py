@@ -1,20 +1,26 @@
 """An episode's context as parts that can be dropped one at a time."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from planlens.episodes.calls import Call, plan_arguments, with_arguments
+from planlens.episodes.calls import Call, plan_arguments, with_argument, with_arguments
 from planlens.episodes.episode import GUARD, PLAN, REVISION, SETUP, Episode, Message
 from planlens.episodes.turns import action_start
 
 TOOLS = "tools"
+KINDS = ("system", TOOLS, "task", PLAN, GUARD, "thought", "action", "observation")
 _LABEL = 16  # characters that may stand around a plan and still be only its label
 
 
 @dataclass(frozen=True)
 class Part:
-    """Characters of message `index`, or its `reasoning`, or some of its `calls`. `step` is the first that sees it."""
+    """Characters of message `index` or of its `reasoning`, or some of its `calls`, or one `argument` of one call.
+
+    With an `index` of −1 it is some of the episode's `tools`. `step` is the first step that sees it.
+    """
 
     kind: str
     index: int
@@ -23,14 +29,31 @@ class Part:
     end: int = 0
     reasoning: bool = False
     calls: tuple[int, ...] = ()
+    argument: str | None = None
+    tools: tuple[int, ...] = ()
+
+    @property
+    def is_text(self) -> bool:
+        return not (self.calls or self.tools)
 
     def text(self, episode: Episode) -> str:
-        if self.kind == TOOLS and self.index < 0:
-            return ", ".join(str(tool["function"].get("name")) for tool in episode.tools if "function" in tool)
+        if self.tools:
+            functions = [episode.tools[i].get("function", episode.tools[i]) for i in self.tools]
+            if len(functions) == 1 and functions[0].get("description"):
+                return f"{functions[0].get('name')}: {functions[0]['description']}"
+            return ", ".join(str(function.get("name")) for function in functions)
         message = episode.messages[self.index]
-        functions = (_share(message.tool_calls[i], self.kind == PLAN)["function"] for i in self.calls)
-        calls = [f"{function['name']}({function['arguments']})" for function in functions]
-        return message.reasoning if self.reasoning else "\n".join(calls) or message.content[self.start : self.end]
+        if self.argument is not None:
+            value = message.tool_calls[self.calls[0]]["function"]["arguments"][self.argument]
+            return f"{self.argument}={json.dumps(value, ensure_ascii=False)}"
+        if self.calls:
+            return "\n".join(f"{function['name']}({function['arguments']})" for function in self.functions(episode))
+        return (message.reasoning if self.reasoning else message.content)[self.start : self.end]
+
+    def functions(self, episode: Episode) -> list[Mapping[str, Any]]:
+        """The name and arguments of each of its calls."""
+        calls = episode.messages[self.index].tool_calls
+        return [_share(calls[i], self.kind == PLAN)["function"] for i in self.calls]
 
 
 def opening_length(messages: Sequence[Message]) -> int:
@@ -47,7 +70,7 @@ def opening_length(messages: Sequence[Message]) -> int:
 def parts_of(episode: Episode, tags: Sequence[str] = ()) -> list[Part]:
     """In order: the tools, and each message's text by its kind. With `tags`, only the text that has one."""
     steps, opening = episode.steps, opening_length(episode.messages)
-    parts = [Part(TOOLS, -1, 0)] if episode.tools and not tags else []
+    parts = [Part(TOOLS, -1, 0, tools=tuple(range(len(episode.tools))))] if episode.tools and not tags else []
     for index, message in enumerate(episode.messages):
         base = Part("", index, bisect.bisect_right(steps, index))
         if tags:
@@ -74,9 +97,19 @@ def without(episode: Episode, parts: Sequence[Part], stand_in: str = "") -> list
         message = messages[part.index]
         calls = list(message.tool_calls)
         for i in part.calls:
-            calls[i] = _emptied(calls[i], episode.messages[part.index].tool_calls[i], part.kind == PLAN, stand_in)
-        message = replace(message, reasoning=stand_in) if part.reasoning else replace(message, tool_calls=tuple(calls))
-        messages[part.index] = message.splice(part.start, part.end, stand_in) if part.end else message
+            if part.argument is None:
+                calls[i] = _emptied(calls[i], episode.messages[part.index].tool_calls[i], part.kind == PLAN, stand_in)
+            else:
+                calls[i] = with_argument(calls[i], part.argument, stand_in)
+        if part.reasoning:
+            message = replace(
+                message, reasoning=message.reasoning[: part.start] + stand_in + message.reasoning[part.end :]
+            )
+        elif part.calls:
+            message = replace(message, tool_calls=tuple(calls))
+        else:
+            message = message.splice(part.start, part.end, stand_in)
+        messages[part.index] = message
         bare = [i for i in part.calls if not calls[i]["function"]["arguments"]]
         emptied.setdefault(part.index, set()).update(bare)
     for index in emptied if not stand_in else ():
@@ -88,6 +121,15 @@ def without(episode: Episode, parts: Sequence[Part], stand_in: str = "") -> list
         end = len(message.content.rstrip())
         messages[index] = message.splice(end, len(message.content), "") if end < len(message.content) else message
     return [None if index in gone else message for index, message in enumerate(messages)]
+
+
+def tools_without(episode: Episode, parts: Sequence[Part], stand_in: str = "") -> list[Mapping[str, Any]]:
+    """The tool definitions that are none of the parts. With a `stand_in`, a tool of that name takes their place."""
+    gone = {number for part in parts for number in part.tools}
+    parameters = {"type": "object", "properties": {stand_in: {"type": "string", "description": stand_in}}}
+    blank = {"type": "function", "function": {"name": stand_in, "description": stand_in, "parameters": parameters}}
+    tools = [blank if number in gone else tool for number, tool in enumerate(episode.tools)]
+    return [tool for tool in tools if stand_in or tool is not blank]
 
 
 def _is_shared(call: Call) -> bool:
@@ -114,7 +156,7 @@ def _emptied(call: Call, original: Call, of_plan: bool, stand_in: str) -> Call:
 def _own_parts(message: Message, base: Part) -> Iterator[Part]:
     length, planned = len(message.content), (*message.calls(PLAN), *message.calls(REVISION))
     if message.reasoning:
-        yield replace(base, kind="thought", reasoning=True)
+        yield replace(base, kind="thought", reasoning=True, end=len(message.reasoning))
     if {PLAN, REVISION} & {*message.tags} and not planned:
         yield replace(base, kind=PLAN, end=length)
         return

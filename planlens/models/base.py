@@ -19,6 +19,7 @@ from planlens.layers import EMBED, Layer, resolve_layers
 from planlens.models import architectures, selfcheck
 from planlens.models.anatomy import PARTS, Anatomy
 from planlens.models.engine.decoding import Decoded, Decoding, Written, like_lengths, make_batch
+from planlens.models.engine.influence import Influence, Stretch
 from planlens.models.engine.jobs import SITES, Reading, Readout
 from planlens.models.engine.memory import Memory
 from planlens.models.engine.types import Batch, Job, LensRequest, Result, Tap
@@ -42,6 +43,7 @@ class Model(ABC):
     backend: str
     revision: str | None = None  # the commit, where the model was loaded by name
     expected_precision = "float32"  # what a dry run assumes
+    has_gradients = False
     _keeps_caches = False  # whether a hybrid's cache can be copied between passes
     _anatomy: Anatomy
     _eos: list[int]
@@ -234,6 +236,10 @@ class Model(ABC):
     def gradients(self, prompt: Prompt, taps: list[Tap], positions: np.ndarray) -> np.ndarray:
         """The gradient of the prompt's metric by the states at these positions, as `[position, tap, width]`."""
         raise PlanlensError(f"gradients need a local model, and {self.name} is remote: use exact patching")
+
+    def influences(self, stretches: Sequence[Stretch], layers: range, memory: Memory) -> Iterator[Influence]:
+        """For each stretch, how its score depends on the attention to each token. `layers` are those to watch."""
+        raise NotImplementedError
 
     def has_token_rows(self, tap: Tap) -> bool:
         """Whether the value at a tap has one row for each token, and so makes sense in a tree."""

@@ -13,9 +13,11 @@ import os
 import re
 from dataclasses import replace
 
+from planlens.episodes.calls import with_argument
 from planlens.episodes.episode import Message
 from planlens.episodes.grammar import CLOSE_THINK, OPEN_THINK, opens_thought, think_blocks
 from planlens.errors import PlanlensError
+from planlens.prompts.spans import Ranges, changed_range, unused_mark
 from planlens.prompts.template import Chat, Template, as_text, shows
 
 _ANCHOR = "\U0001fffe"  # a noncharacter that the span finder does not use
@@ -49,6 +51,24 @@ def reply_opening(template: Template, chat: Chat, prompt: str) -> str:
     """What a reply holds before its plain text, such as a closed think block or the name of a channel."""
     text, _ = render_reply(template, chat, prompt, Message("assistant", _ANCHOR * 2))
     return text.partition(_ANCHOR)[0]
+
+
+def argument_ranges(template: Template, chat: Chat, prompt: str, message: Message, name: str) -> tuple[str, Ranges]:
+    """The reply, and where the values of an argument lie in it.
+
+    `name` is `"city"` for that argument of every call, `"book.city"` for a tool's, or `"0.city"` for the first call's.
+    """
+    whole, _ = render_reply(template, chat, prompt, message)
+    ranges: Ranges = []
+    for number, call in enumerate(message.tool_calls):
+        arguments = call["function"]["arguments"]
+        for key in arguments if isinstance(arguments, dict) else ():
+            if name in (key, f"{number}.{key}", f"{call['function']['name']}.{key}"):
+                calls = list(message.tool_calls)
+                calls[number] = with_argument(call, key, unused_mark(whole))
+                other, _ = render_reply(template, chat, prompt, replace(message, tool_calls=tuple(calls)))
+                ranges += changed_range(whole, other)
+    return whole, ranges
 
 
 def _without_reasoning(message: Message) -> tuple[str, Message]:

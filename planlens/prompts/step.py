@@ -11,7 +11,7 @@ import numpy as np
 from planlens.episodes.episode import Episode, Message
 from planlens.episodes.grammar import OPEN_THINK, opens_thought
 from planlens.errors import PlanlensError
-from planlens.prompts.reply import render_reply, reply_opening
+from planlens.prompts.reply import argument_ranges, render_reply, reply_opening
 from planlens.prompts.spans import Ranges, changed_range, tagged_ranges, tokens_in
 from planlens.prompts.successive import render_backwards
 from planlens.prompts.template import Chat, Template, visible
@@ -275,10 +275,25 @@ class StepPrompt:
             found = self._span(where.value if where.region == "span" else _OBSERVATION)
         elif where.region == "action":
             found = length + self._reply.action
+        elif where.region in ("argument", "quote"):
+            found = length + self._in_reply(where)
         else:
             start = {"all": 0, "prompt": 0, "last": length - 1, "onward": length - 1}.get(where.region, length)
             found = np.arange(start, total if where.needs_reply else length)
         return found[where.part]
+
+    def _in_reply(self, where: Where) -> np.ndarray:
+        """The indices of the reply's tokens that hold an argument's value, or the last occurrence of a quote."""
+        text = self._reply.text
+        ranges: Ranges = []
+        if where.region == "quote":
+            quote = self._template.escape(where.value)
+            ranges = [(text.rindex(quote), text.rindex(quote) + len(quote))] if quote in text else []
+        elif self._recorded and self._chat:
+            whole, found = argument_ranges(self._template, *self._before_reply, self._recorded, where.value)
+            skipped = len(whole) - len(text)  # by a prefill
+            ranges = [(start - skipped, stop - skipped) for start, stop in found if whole.endswith(text)]
+        return tokens_in(self._template.continuation(self._text, text)[1], ranges)
 
     def _span(self, tag: str) -> np.ndarray:
         chat = self._needed_chat("the observation" if tag == _OBSERVATION else f"span:{tag}")

@@ -12,8 +12,10 @@ from planlens.errors import PlanlensError
 Place = str | int | slice | Sequence[int] | np.ndarray | Callable[..., Any]
 
 _NAMES = ("last", "reply", "action", "prompt", "observation", "new", "onward", "all")
+_QUOTE = "quote:"
 _TEXT = re.compile(
-    rf"(?P<each>tokens:)?(?:(?P<name>{'|'.join(_NAMES)})|reply:(?P<tail>[1-9]\d*)|span:(?P<tag>.+?))"
+    rf"(?P<each>tokens:)?(?:(?P<name>{'|'.join(_NAMES)})|reply:(?P<tail>[1-9]\d*)"
+    r"|(?P<valued>span|argument):(?P<value>.+?))"
     r"(?:\[(?:(?P<index>-?\d+)|(?P<start>-?\d+)?:(?P<stop>-?\d+)?)\])?"
 )
 
@@ -22,7 +24,7 @@ _TEXT = re.compile(
 class Where:
     """A `region` of a prompt and its reply, and the `part` of that region's tokens which is meant.
 
-    The region is one of the names, or `span`, `positions` or `function`, and then `value` says which.
+    The region is one of the names, or `span`, `argument`, `quote`, `positions` or `function`, and then `value` says which.
     With `each`, a reading has a row for each token in place of their mean.
     """
 
@@ -40,15 +42,17 @@ class Where:
             return cls(getattr(place, "__name__", "a function"), "function", place)
         if isinstance(place, slice) and place.step is None:
             return cls(str(place), "positions", place)
+        if isinstance(place, str) and place.startswith(_QUOTE) and place != _QUOTE:
+            return cls(place, "quote", place.removeprefix(_QUOTE))
         if isinstance(place, str):
             if match := _TEXT.fullmatch("tokens:prompt" if place == "tokens" else place):
-                region = match["name"] or ("reply" if match["tail"] else "span")
-                return cls(place, region, match["tag"], _part(match), bool(match["each"]))
+                region = match["name"] or match["valued"] or "reply"
+                return cls(place, region, match["value"], _part(match), bool(match["each"]))
         elif (numbers := np.atleast_1d(np.asarray(place))).ndim == 1 and numbers.dtype.kind in "iu":
             return cls(str(numbers.tolist()), "positions", numbers)
         raise PlanlensError(
-            f"cannot {verb} {place!r}: use {', '.join(_NAMES)}, reply:N, span:TAG or positions. "
-            "An index picks some of their tokens, as in span:plan[-1]"
+            f"cannot {verb} {place!r}: use {', '.join(_NAMES)}, reply:N, span:TAG, argument:NAME, quote:TEXT or "
+            "positions. An index picks some of their tokens, as in span:plan[-1]"
         )
 
     @property
@@ -61,7 +65,7 @@ class Where:
     @property
     def needs_reply(self) -> bool:
         """Whether the recorded reply must be known to say which tokens are meant."""
-        return self.is_open_ended or self.region in ("reply", "action", "new", "onward", "all")
+        return self.is_open_ended or self.region in ("reply", "action", "argument", "quote", "new", "onward", "all")
 
 
 def _part(match: re.Match[str]) -> slice:

@@ -1,65 +1,104 @@
-"""One episode's prompts: as recorded, and with one part dropped or filled in."""
+"""One episode's prompts, with the parts and pieces that they hold."""
 
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
-from planlens.episodes.parts import Part, parts_of, without
+from planlens.episodes.episode import Episode
+from planlens.episodes.parts import Part, parts_of
+from planlens.episodes.splitting import Piece, Splitter, pieces_of
 from planlens.errors import PlanlensError
+from planlens.prompts.part_places import dropped, token_bounds
 from planlens.prompts.step import StepPrompt
-
-_STAND_IN = "\ufdd3"
 
 
 class Case:
-    """`prompts` has one for each step that fits the window."""
+    """A span is a part or a piece. The parts are numbered first, and the pieces after them.
 
-    def __init__(self, prompts: list[StepPrompt], tags: Sequence[str]) -> None:
-        assert prompts[0].episode is not None
-        self.prompts = prompts
-        self.episode = prompts[0].episode
-        if not prompts[0].messages:
+    `prompts` and `bounds` are by step, and have the steps at which there is a context and a `target` to explain.
+    """
+
+    episode: Episode
+
+    def __init__(
+        self, prompts: list[StepPrompt], tags: Sequence[str], levels: list[list[Splitter]], target: str
+    ) -> None:
+        if not any(prompt.messages for prompt in prompts):
             raise PlanlensError("it needs a prompt, and then an assistant turn")
-        self._span = functools.cache(self._find)
+        prompts = [prompt for prompt in prompts if prompt.messages and len(prompt.positions(target))]
+        if not prompts or prompts[0].episode is None:
+            raise PlanlensError(f"no reply has tokens at {target!r}: name text or an argument that a reply holds")
+        self.episode = prompts[0].episode
+        self.prompts = {prompt.labels["step"]: prompt for prompt in prompts}
+        parts = [part for part in parts_of(self.episode, tags) if part.step <= max(self.prompts)]
+        pieces = pieces_of(self.episode, parts, levels)
+        bounds = token_bounds(prompts, parts, pieces)
+
         # A part that the template drops from every prompt is no part of the context.
-        found = [part for part in parts_of(self.episode, tags) if part.step < len(prompts)]
-        self.parts = [part for part in found if len(self.span(part, part.step))]
-        if not self.parts:
+        longest = np.max([stops - firsts for firsts, stops in map(np.transpose, bounds)], axis=0)
+        shown = np.flatnonzero(longest[: len(parts)]).tolist()
+        if not shown:
             raise PlanlensError(f"no text in its prompts has the tags {', '.join(tags)}: check them")
+        part_numbers = {old: new for new, old in enumerate(shown)}
+        inside = [number for number, piece in enumerate(pieces) if piece.part in part_numbers]
+        piece_numbers: dict[int | None, int] = {old: new for new, old in enumerate(inside)}
+        self.parts = [parts[number] for number in shown]
+        self.pieces: list[Piece] = [
+            replace(
+                pieces[number], part=part_numbers[pieces[number].part], parent=piece_numbers.get(pieces[number].parent)
+            )
+            for number in inside
+        ]
+        rows = [*shown, *(len(parts) + number for number in inside)]
+        self.bounds = {step: some[rows] for step, some in zip(self.prompts, bounds, strict=True)}
+        self._tokens = longest[rows]
 
-    def span(self, part: Part, step: int) -> np.ndarray:
-        """The positions of the part's text in the step's prompt. Where it can, it uses those of the last step."""
-        span = self._span(part, len(self.prompts) - 1)
-        ours, last = (self.prompts[index].ids[: span.max(initial=0) + 1] for index in (step, -1))
-        return span if len(span) and np.array_equal(ours, last) else self._span(part, step)
+    def seen(self, step: int) -> np.ndarray:
+        """The spans that the step's prompt holds."""
+        return np.flatnonzero(self.bounds[step][:, 1] > self.bounds[step][:, 0])
 
-    def spans(self, prompt: StepPrompt) -> list[np.ndarray]:
-        """Each part's positions in a step's prompt and reply. A token on the border of two is the later part's.
+    def positions(self, span: int, step: int) -> np.ndarray:
+        return np.arange(*self.bounds[step][span])
 
-        The reply's tokens take the parts that they will be, so that later steps share the work on them.
-        """
-        step = prompt.labels["step"]
-        tokens = np.r_[prompt.ids, prompt.reply_ids]
-        last = self.prompts[-1].ids
-        shared = np.argmin(np.r_[tokens[: len(last)] == last[: len(tokens)], False])
-        owners = np.full(len(tokens), -1)
-        for number, part in enumerate(self.parts):
-            span = self.span(part, step if part.step <= step else len(self.prompts) - 1)
-            owners[span if part.step <= step else span[span < shared]] = number
-        return [np.flatnonzero(owners == number) for number in range(len(self.parts))]
+    def place(self, span: int) -> Part:
+        return self.parts[span] if span < len(self.parts) else self.pieces[span - len(self.parts)].place
 
-    def dropped(self, part: Part, step: int, stand_in: str = "") -> StepPrompt:
+    def target(self, step: int, target: str) -> tuple[int, str]:
+        """The number of tokens that are explained at a step, and their text."""
         prompt = self.prompts[step]
-        kept = without(self.episode.with_messages(prompt.messages), [part], stand_in)
-        return prompt.with_context(filter(None, kept), () if part.index < 0 else None)
+        ids = prompt.reply_ids[prompt.positions(target) - len(prompt._ids)]
+        return len(ids), prompt._template.tokenizer.decode(ids)
 
-    def filled(self, part: Part, step: int, filler: np.ndarray) -> StepPrompt:
-        """The control: neutral tokens in the place of the part's, so that every other token keeps its position."""
+    def dropped(self, span: int, step: int) -> StepPrompt:
+        return dropped(self.prompts[step], [self.place(span)])
+
+    def filled(self, span: int, step: int, filler: np.ndarray) -> StepPrompt:
+        """The control: neutral tokens in the place of the span's, so that every other token keeps its position."""
         ids = self.prompts[step].ids.copy()
-        span = self.span(part, step)
-        ids[span] = np.resize(filler, len(span))
+        positions = self.positions(span, step)
+        ids[positions] = np.resize(filler, len(positions))
         return self.prompts[step].with_ids(ids)
 
-    def _find(self, part: Part, step: int) -> np.ndarray:
-        return self.prompts[step].positions_changed_in(self.dropped(part, step, _STAND_IN))
+    def part_table(self) -> pd.DataFrame:
+        lines = [
+            (self.episode.id, number, part.kind, part.step, self._tokens[number], part.text(self.episode))
+            for number, part in enumerate(self.parts)
+        ]
+        return pd.DataFrame(lines, columns=["episode", "part", "kind", "first_step", "tokens", "text"])
+
+    def piece_table(self) -> pd.DataFrame:
+        """`start` is where a piece of text begins in its part's text. A tool or an argument has none."""
+        parents = {piece.parent for piece in self.pieces}
+        lines = []
+        for number, piece in enumerate(self.pieces):
+            place = piece.place
+            start = place.start - self.parts[piece.part].start if place.is_text else None
+            numbers = (self.episode.id, number, piece.part, piece.parent, number not in parents)
+            lines.append(
+                (*numbers, place.kind, start, self._tokens[len(self.parts) + number], place.text(self.episode))
+            )
+        columns = ["episode", "piece", "part", "parent", "is_leaf", "kind", "start", "tokens", "text"]
+        types = {"piece": int, "part": int, "parent": "Int64", "is_leaf": bool, "start": "Int64", "tokens": int}
+        return pd.DataFrame(lines, columns=columns).astype(types)

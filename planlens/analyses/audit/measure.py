@@ -1,187 +1,167 @@
-"""Running an audit: the estimate for every part, and exact checks of the parts that it ranks highest."""
+"""The two measures of a span: the estimate for all of them at once, and the exact check of one."""
 
-import math
-import re
-import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 from einops import rearrange, reduce
 
 from planlens.analyses.audit.case import Case
-from planlens.analyses.audit.results import Audit
-from planlens.analyses.resuming import key_of, resumable
 from planlens.conditions.controls import FILLER
-from planlens.episodes.io import Source
-from planlens.episodes.plans import PlanChoice
-from planlens.errors import PlanlensError, warn
-from planlens.files import PathLike, guarding_inputs
-from planlens.layers import Layer, Layers
+from planlens.episodes.episode import Message
+from planlens.layers import Layer
 from planlens.models.base import Model
-from planlens.models.load import ModelLike, load_model
 from planlens.pairing import cosine_distance
 from planlens.primitives.attention import attention
+from planlens.primitives.attribution import attribute_spans, hidden_from, middle_layers
 from planlens.primitives.measurement import Measurement
-from planlens.primitives.step_prompts import step_prompts
+from planlens.primitives.work import Session
 from planlens.prompts.step import StepPrompt
-from planlens.storage.folder import Folder
 
+Cases = Mapping[str, Case]
+
+KEYS = ["episode", "step"]
+ATTENTION = ["state_attention", "action_attention"]
 EXACT = ["distance", "delta_logprob", "control_distance", "control_delta_logprob"]
+SPLIT_PARTS = 3  # where each piece costs a branch of its own, those of a step's highest parts are estimated
 
 
-@guarding_inputs()
-def audit(
-    model: ModelLike,
-    episodes: Source,
-    *,
-    check: int | str = 3,
-    tags: str | Iterable[str] = (),
-    layers: Layers = None,
-    plan: PlanChoice = None,
-    guard_after: int | None = None,
-    limit: int | None = None,
-    keep_reasoning: bool = False,
-    out: PathLike | None = None,
-    overwrite: bool = False,
-    progress: bool = True,
-) -> Audit:
-    """Measure how much each later step needs each part of an episode's context.
+def span_rows(cases: Cases) -> pd.DataFrame:
+    """A row for each span at each step that sees it. `part` is the span's own, and `piece` is −1 for a whole part."""
+    tables = []
+    for name, case in cases.items():
+        parts = np.array([*range(len(case.parts)), *(piece.part for piece in case.pieces)])
+        for step, bounds in case.bounds.items():
+            spans = case.seen(step)
+            table = pd.DataFrame({"episode": name, "step": step, "span": spans, "part": parts[spans]})
+            table["piece"] = np.maximum(spans - len(case.parts), -1)
+            table["tokens"] = bounds[spans, 1] - bounds[spans, 0]
+            tables.append(table)
+    unmeasured = dict.fromkeys(["logprob", "estimate", *ATTENTION, *EXACT], np.nan)
+    return pd.concat(tables, ignore_index=True).assign(**unmeasured)
 
-    One pass estimates every part from the attention that it gets. Then the parts that rank highest are dropped, and
-    replaced by neutral text of the same length, to see exactly what the state and the recorded action lose.
 
-    Args:
-        check: How many parts to check exactly at each step: 0 for the estimate alone, or `"all"`.
-        tags: Audit the text with these tags, in place of the system prompt, tools, task, plan, thoughts, actions and
-            observations.
-        progress: Also say the cost before starting. The other arguments are those of `replay`.
-    """
-    folder = Folder(out, Audit._kind, overwrite).check()
-    model = load_model(model, lazy=True)
-    layers = model.layers("resid", layers)
-    tags = re.findall(r"[^,\s]+", tags) if isinstance(tags, str) else list(tags)
-    options = {"plan": plan, "guard_after": guard_after, "limit": limit, "keep_reasoning": keep_reasoning}
-    cases, notes = prepare_cases(model, episodes, check, tags, **options)
-    if progress:
-        print(describe_cost(list(cases.values()), check), file=sys.stderr)
-    if check != "all" and not model.ready().takes_masks():
-        raise PlanlensError(
-            f'the attention of {model.name} cannot be read: measure every part exactly with check="all" (--check all)'
+def estimate(
+    model: Model, cases: Cases, table: pd.DataFrame, target: str, method: str, session: Session, progress: bool
+) -> None:
+    """Fill in `estimate` and `logprob`, and the attention if the same pass shows it."""
+
+    def fill(rows: pd.DataFrame) -> None:
+        spans = {key: some.to_numpy() for key, some in rows.groupby(KEYS, sort=False)["span"]}
+
+        def positions(prompt: StepPrompt) -> list[np.ndarray]:
+            name, step = (prompt.labels[key] for key in KEYS)
+            return [cases[name].positions(span, step) for span in spans[name, step]]
+
+        prompts = [cases[name].prompts[step] for name, step in spans]
+        found = attribute_spans(
+            model, prompts, positions, score=target, method=method, session=session, progress=progress
         )
+        columns = ["logprob", "estimate", *ATTENTION]
+        table.loc[rows.index, columns] = found[columns].to_numpy()
 
-    def measure(names: list[str]) -> pd.DataFrame:
-        table = pd.concat([_pairs(cases[name]) for name in names], ignore_index=True)
-        shows_tokens = progress and len(cases) == 1
-        if model.takes_masks():
-            _estimate(model, cases, table, shows_tokens)
-        if check:
-            _check(model, cases, table, check, layers, shows_tokens)
-        return table
-
-    settings = {"check": check, "tags": tags}
-    provenance = model.provenance() | settings | {"layers": layers, "keep_reasoning": keep_reasoning}
-    provenance["settings"] = settings
-    steps = resumable(
-        folder, provenance, {name: key_of(case.prompts) for name, case in cases.items()}, measure, progress
-    )
-    parts = [
-        (name, number, part.kind, part.step, len(case.span(part, part.step)), part.text(case.episode))
-        for name, case in cases.items()
-        for number, part in enumerate(case.parts)
-    ]
-    table = pd.DataFrame(parts, columns=["episode", "part", "kind", "first_step", "tokens", "text"])
-    return Audit(table, steps, notes, provenance, [p for case in cases.values() for p in case.prompts], model)._write(
-        folder
-    )
+    is_part = table["piece"] < 0
+    fill(table if method == "gradient" else table[is_part])
+    _refine(model, cases, table, target, method, session)
+    if method != "gradient":
+        is_top = highest(table, is_part, SPLIT_PARTS)
+        pieces = table[is_top.groupby([table[key] for key in [*KEYS, "part"]]).transform("any") & ~is_part]
+        if len(pieces):
+            fill(pieces)
 
 
-def prepare_cases(
-    model: Model, episodes: Source, check: int | str, tags: list[str], **options: Any
-) -> tuple[dict[str, Case], list[str]]:
-    """Each episode that can be audited, by its id, and the notes. The options are those of `step_prompts`."""
-    if not (check == "all" or (isinstance(check, int) and check >= 0)):
-        raise PlanlensError(f'check is a number of parts for each step, or "all", not {check!r}')
-    prompts = step_prompts(model, episodes, through="action", fit_window=True, **options)
-    cases = {}
-    faults = []
-    for name, steps in prompts.by_episode().items():
-        try:
-            cases[name] = Case(steps, tags)
-        except PlanlensError as error:
-            faults.append(f"episode {name!r} was left out: {error}")
-    if not cases:
-        raise PlanlensError(faults[0])
-    if absent := {*tags} - {part.kind for case in cases.values() for part in case.parts}:
-        raise PlanlensError(f"no text in these prompts has the tag {min(absent)!r}: check it, or leave it out")
-    for fault in faults:
-        warn(fault)
-    return cases, prompts.notes + faults
+def _refine(model: Model, cases: Cases, table: pd.DataFrame, target: str, method: str, session: Session) -> None:
+    """Replace the two estimates of each step that a gradient gets most wrong. Each costs a pass over the action.
+
+    The newest part reaches the action through the tokens that open the reply, which attention from the action does
+    not show, so that part is dropped. A gradient understates a large effect, so the strongest other part is hidden.
+    """
+    prompts = {}
+    for (name, step), rows in table[table["piece"] < 0].groupby(KEYS, sort=False):
+        case = cases[name]
+        prompt = case.prompts[step]
+        newest = rows["span"].iloc[-1]
+        if case.parts[newest].index == case.episode.steps[step] - 1:
+            prompts[rows.index[-1]] = case.dropped(newest, step)
+            rows = rows[:-1]
+        if method == "gradient" and len(rows):
+            strongest = rows["estimate"].abs().idxmax()
+            span = case.positions(rows["span"][strongest], step)
+            prompts[strongest] = hidden_from(prompt, span, prompt.positions(target))
+    if prompts:
+        measured = Measurement(model, list(prompts.values()), read=None, score=target, session=session)
+        changed = measured.run(progress=False).scores["logprob"].to_numpy()
+        table.loc[list(prompts), "estimate"] = table.loc[list(prompts), "logprob"] - changed
 
 
-def describe_cost(cases: Sequence[Case], check: int | str) -> str:
-    sizes = [len(case.prompts[-1].ids) + len(case.prompts[-1].reply_ids) for case in cases]
-    spans = [(size, case.span(part, part.step)) for case, size in zip(cases, sizes, strict=True) for part in case.parts]
-    whole = sum(2 * (size - 1 - int(span[-1])) + len(span) for size, span in spans)
-    said = f"{sum(len(case.parts) for case in cases)} parts of {len(cases)} episodes."
-    said += f" The estimate takes about {sum(sizes):,} tokens."
-    if check:
-        said += f" Checking every part takes about {whole:,} more."
-    if check not in (0, "all"):
-        said += f" The top {check} of each step take a part of that."
-    return said
+def highest(table: pd.DataFrame, among: pd.Series, count: int | str) -> pd.Series:
+    """Which rows are, within their step, the `count` of those `among` with the highest estimates."""
+    if count == "all":
+        return among
+    ranks = table["estimate"].where(among).groupby([table[key] for key in KEYS]).rank("first", ascending=False)
+    return ranks <= count
 
 
-def _pairs(case: Case) -> pd.DataFrame:
-    lines = [
-        (case.episode.id, step, number, part.kind, step - part.step + 1, len(case.span(part, step)))
-        for step in range(len(case.prompts))
-        for number, part in enumerate(case.parts)
-        if part.step <= step and len(case.span(part, step))
-    ]
-    table = pd.DataFrame(lines, columns=["episode", "step", "part", "kind", "age", "tokens"])
-    return table.assign(**dict.fromkeys(["state_attention", "action_attention", *EXACT], np.nan))
-
-
-def _estimate(model: Model, cases: dict[str, Case], table: pd.DataFrame, progress: bool) -> None:
-    """Fill in the attention to each part, from the prompt's last token and from the tokens that write the action."""
-    steps = {(name, p.labels["step"]): p for name in table["episode"].unique() for p in cases[name].prompts}
-    columns = ("state_attention", "action_attention")
-    prompts = [prompt.with_labels(column=column) for column in columns for prompt in steps.values()]
+def read_attention(model: Model, cases: Cases, table: pd.DataFrame, target: str, progress: bool) -> None:
+    """Fill in the attention to each part by a pass of its own."""
+    rows = table[table["piece"] < 0]
+    steps = rows[KEYS].drop_duplicates()
+    prompts = [cases[name].prompts[step].with_labels(column=c) for c in ATTENTION for name, step in steps.to_numpy()]
 
     def read(prompt: StepPrompt) -> np.ndarray:
-        writing = prompt.positions("action") - 1
-        return writing if prompt.labels["column"] == "action_attention" and len(writing) else prompt.positions("last")
+        return (
+            prompt.positions(target) - 1 if prompt.labels["column"] == "action_attention" else prompt.positions("last")
+        )
 
-    # Early layers attend broadly, whatever matters, and the last ones add nothing to the ranking.
-    layers = range(model.n_layers // 3, math.ceil(0.75 * model.n_layers))
-    found = attention(
-        model, prompts, lambda p: cases[p.labels["episode"]].spans(p), layers=layers, read=read, progress=progress
-    )
-    shares = reduce(found.values, "(column step) layer head part -> column step part", "mean", column=len(columns))
-    rows = pd.MultiIndex.from_tuples(steps).get_indexer(pd.MultiIndex.from_frame(table[["episode", "step"]]))
-    for column, values in zip(columns, shares, strict=True):
-        table[column] = values[rows, table["part"]]
+    def spans(prompt: StepPrompt) -> list[np.ndarray]:
+        case = cases[prompt.labels["episode"]]
+        owners = np.full(len(prompt.ids), -1)  # a token on the border of two parts is the later one's
+        for number in range(len(case.parts)):
+            owners[case.positions(number, prompt.labels["step"])] = number
+        return [np.flatnonzero(owners == number) for number in range(len(case.parts))]
+
+    found = attention(model, prompts, spans, layers=middle_layers(model), read=read, progress=progress)
+    shares = reduce(found.values, "(column step) layer head part -> column step part", "mean", column=len(ATTENTION))
+    numbers = pd.MultiIndex.from_frame(steps).get_indexer(pd.MultiIndex.from_frame(rows[KEYS]))
+    for column, values in zip(ATTENTION, shares, strict=True):
+        table.loc[rows.index, column] = values[numbers, rows["part"]]
 
 
-def _check(
-    model: Model, cases: dict[str, Case], table: pd.DataFrame, check: int | str, layers: list[Layer], progress: bool
+def check_exactly(
+    model: Model,
+    cases: Cases,
+    table: pd.DataFrame,
+    chosen: pd.Series,
+    target: str,
+    layers: Sequence[Layer],
+    progress: bool,
 ) -> None:
-    """Fill in the exact columns. A part that is checked at a step is checked at those before, which lie on the way."""
-    ranked = table.sort_values("action_attention", ascending=False).groupby(["episode", "step"])
-    is_top = ranked.cumcount() < (len(table) if check == "all" else check)
-    last_step = table["step"].where(is_top).groupby([table["episode"], table["part"]]).transform("max")
-    rows = table[table["step"] <= last_step]
+    """Fill in the exact columns of the chosen rows."""
+    rows = table[chosen]
     filler = model.template.encode_raw(" " + " ".join(FILLER), start=False)
     prompts = []
-    for name, step, number in rows[["episode", "step", "part"]].to_numpy():
+    for name, step, span in rows[[*KEYS, "span"]].to_numpy():
         case = cases[name]
-        part = case.parts[number]
-        prompts += [case.prompts[step], case.dropped(part, step), case.filled(part, step, filler)]
-    measured = Measurement(model, prompts, layers=layers, score="action").run(progress)
+        prompts += [case.prompts[step], case.dropped(span, step), case.filled(span, step, filler)]
+    measured = Measurement(model, prompts, layers=list(layers), score=target).run(progress)
     whole, *changed = rearrange(measured.states.values, "(row run) layer width -> run row layer width", run=3)
     logprob, *logprobs = rearrange(measured.scores["logprob"].to_numpy(), "(row run) -> run row", run=3)
+    table.loc[rows.index, "logprob"] = logprob
     for prefix, states, other in zip(("", "control_"), changed, logprobs, strict=True):
         table.loc[rows.index, f"{prefix}distance"] = cosine_distance(whole, states).mean(axis=1)
         table.loc[rows.index, f"{prefix}delta_logprob"] = other - logprob
+
+
+def without_context(model: Model, cases: Cases, table: pd.DataFrame, target: str) -> np.ndarray:
+    """For each row, the log-probability of its step's action after one neutral sentence in place of the context."""
+    steps = table[KEYS].drop_duplicates()
+    neutral = [Message("user", FILLER[0])]
+    prompts = [cases[name].prompts[step].with_context(neutral, ()) for name, step in steps.to_numpy()]
+    scores = Measurement(model, prompts, read=None, score=target).run(progress=False).scores
+    return table[KEYS].merge(steps.assign(value=scores["logprob"].to_numpy()), how="left")["value"].to_numpy()
+
+
+def with_need(table: pd.DataFrame) -> pd.DataFrame:
+    """`need` is the smaller of the two exact losses, and NaN where the span was not `checked`."""
+    need = -table[["delta_logprob", "control_delta_logprob"]].max(axis=1)
+    return table.assign(checked=table["distance"].notna(), need=need)

@@ -2,67 +2,54 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from planlens.report.numbers import number
 from planlens.report.page import Report
 from planlens.report.plots import as_label, draw_band, new_axes, panels
 
 if TYPE_CHECKING:
     from planlens.analyses.audit.results import Audit
 
-_EPISODES_SHOWN, _CHARACTERS_SHOWN = 5, 1200
-_LABELS = {"need": "Need (nats)", "action_attention": "Attention"}
+_EPISODES_SHOWN = 5
+_LABELS = {"need": "Need (nats)", "estimate": "Estimate (nats)"}
 
 
 def fill_audit_report(report: Report, audit: "Audit") -> None:
-    value = "need" if audit.steps["need"].notna().any() else "action_attention"
+    value = "need" if audit.steps["checked"].all() else "estimate"
     names = audit.parts["episode"].unique()
     report.text(
-        f"{audit.provenance['model']} read {len(names)} episodes in {len(audit.parts)} parts. A part's need is how "
-        "much less likely the recorded action becomes without it, in nats, whether it is dropped or replaced by "
-        f"neutral text of its length. That was measured at {audit.steps['checked'].mean():.0%} of the pairs of part "
-        "and step, and is estimated from attention at the rest."
+        f"{audit.provenance['model']} read {len(names)} episodes in {len(audit.parts)} parts. Open explorer.html, "
+        "beside this page, to see each step's context shaded by what its action used.",
+        "A part's estimate is what it adds to the recorded action's log-probability, in nats, by one pass for all "
+        "parts. Its need is what the action really loses, whether the part is dropped or replaced by neutral text of "
+        f"its length. Need was measured at {audit.steps['checked'].mean():.0%} of the pairs of part and step.",
     )
     report.note("parts that are each safe to drop may not be safe together: measure a policy with planlens stress.")
     report.table(
-        audit.kinds, "steps_needed is the last age at which a kind's need is over 0.1 nats, and oldest the last seen."
+        audit.kinds,
+        "need is the mean over the checked pairs alone, which are those with the highest estimates. steps_needed is "
+        "the last age at which a kind's need, or its estimate where unchecked, is over 0.1 nats.",
     )
-    report.figure(
-        "by_age",
-        _plot_ages(audit.by_age, value),
-        "Each point is a mean over at least 3 parts, if its kind has so many.",
-    )
+    report.figure("by_age", _plot_ages(audit.by_age, value), "Each point is a mean over at least 3 parts.")
     for index, name in enumerate(names[:_EPISODES_SHOWN]):
-        parts, steps = audit.parts[audit.parts["episode"] == name], audit.steps[audit.steps["episode"] == name]
+        parts = audit.parts[audit.parts["episode"] == name]
+        steps = audit.steps[audit.steps["episode"] == name]
         report.heading(f"Episode {name}")
-        report.figure(f"episode-{index}", _plot_map(parts, steps, value), "A dot marks an exact check.")
-        peaks = steps.sort_values(value).groupby("part").last().reindex(parts["part"])
-        labels = [
-            f"{part.part} {part.kind}, {part.tokens} tokens\n{number(most)} at step {step:.0f}"
-            for part, most, step in zip(parts.itertuples(), peaks[value], peaks["step"], strict=True)
-        ]
-        texts = [
-            text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]} […]" for text in parts["text"]
-        ]
-        shades = np.sqrt(peaks[value].clip(lower=0) / max(peaks[value].max(), 1e-9))
-        report.transcript(
-            labels, shades, texts, "Each part, shaded by the most that a later step needs it", folded=index > 0
-        )
+        caption = "Only what helps the action is shaded. A dot marks an exact check."
+        report.figure(f"episode-{index}", _plot_map(parts, steps, value), caption)
     if len(names) > _EPISODES_SHOWN:
-        report.text(f"The first {_EPISODES_SHOWN} episodes are shown. parts.csv and steps.csv have them all.")
+        report.text(f"The first {_EPISODES_SHOWN} episodes are shown. The explorer and the tables have them all.")
 
 
 def _plot_ages(by_age: pd.DataFrame, value: str) -> Axes:
     ax = new_axes(panels(1, 6.5)[0])
     for style, (kind, rows) in enumerate(by_age.groupby("kind")):
         rows = rows[rows["count"] >= min(3, rows["count"].max())]
-        draw_band(ax, rows["age"], rows, kind, style, value.removeprefix("action_"))
+        draw_band(ax, rows["age"], rows, kind, style, value)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="Age in steps", ylabel=_LABELS[value])
     ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))

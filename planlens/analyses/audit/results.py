@@ -1,8 +1,7 @@
-"""What an audit gives: its tables, and the policy that follows from them."""
+"""What an audit gives."""
 
-import bisect
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,53 +9,56 @@ import numpy as np
 import pandas as pd
 from sklearn.isotonic import IsotonicRegression
 
-from planlens.agents.lifetimes import LifetimePolicy
+from planlens.agents.dropping import PartPolicy
+from planlens.analyses.audit import deriving
+from planlens.analyses.audit.case import Case
+from planlens.analyses.audit.explorer import EXPLORER, Explorer, explorer_of
+from planlens.analyses.audit.measure import ATTENTION, EXACT, KEYS, with_need
 from planlens.analyses.audit.page import fill_audit_report
 from planlens.episodes.io import Source
-from planlens.errors import PlanlensError
 from planlens.files import PathLike
 from planlens.models.base import Model
-from planlens.primitives.step_prompts import step_prompts
-from planlens.prompts.step import StepPrompt
 from planlens.report.page import Report
 from planlens.report.result import Result
 from planlens.storage.folder import Folder, Kind, figures
 
 POLICY = "policy.json"
 NEEDED = 0.1  # nats: the recorded action becomes a tenth less likely
+FAINT = 0.005  # nats: a piece with a smaller estimate has no row at that step
+_TABLES = ("parts.csv", "steps.csv", "kinds.csv", "pieces.csv", "piece_steps.csv", "actions.csv")
 
 
 class Audit(Result):
     """What `audit` gives. `parts` has a row for each part, and `steps` one for each part at each step that sees it.
 
-    In `steps`, `age` is 1 at the first such step. `state_attention` and `action_attention` are the estimate.
+    In `steps`, `age` is 1 at the first such step, and `estimate` is in nats, positive where the part helps the action.
     Where the part was `checked`, `distance` and `delta_logprob` are for dropping it, and `control_*` for neutral text
-    in its place. `need` is the smaller of the two losses, in nats; elsewhere it is read off the checked rows'
-    attention.
+    in its place. `need` is the smaller of the two losses, and NaN where the part was not checked.
+    `pieces` are the parts' lines, sentences, tools and fields, and `piece_steps` their estimates of 0.005 nats or more.
+    `actions` has what was explained at each step.
     """
 
-    _kind = Kind("audit", "Context audit", ("parts.csv", "steps.csv", "kinds.csv", *figures("by_age", "episode-?")))
+    _kind = Kind("audit", "Context audit", (*_TABLES, EXPLORER, *figures("by_age", "episode-?")))
 
     def __init__(
-        self,
-        parts: pd.DataFrame,
-        steps: pd.DataFrame,
-        notes: list[str],
-        provenance: dict[str, Any],
-        prompts: Sequence[StepPrompt],
-        model: Model,
+        self, cases: Mapping[str, Case], table: pd.DataFrame, notes: list[str], provenance: dict[str, Any], model: Model
     ) -> None:
-        need = -steps[["delta_logprob", "control_delta_logprob"]].max(axis=1)
-        known = need.notna() & steps["action_attention"].notna()
-        if known.any() and (unknown := steps["distance"].isna()).any():
-            curve = IsotonicRegression(out_of_bounds="clip").fit(steps["action_attention"][known], need[known])
-            need[unknown] = curve.predict(steps["action_attention"][unknown])
-        self.parts = parts
-        self.steps = steps.assign(checked=steps["distance"].notna(), need=need)
         self.notes = notes
         self.provenance = provenance
-        self._prompts = prompts
+        self._cases = cases
         self._model = model
+        self.parts = pd.concat([case.part_table() for case in cases.values()], ignore_index=True)
+        self.pieces = pd.concat([case.piece_table() for case in cases.values()], ignore_index=True)
+        table = table.astype(
+            dict.fromkeys(["logprob", "logprob_without_context", "estimate", *ATTENTION, *EXACT], float)
+        )
+        steps = table[table["piece"] < 0].merge(self.parts[["episode", "part", "kind", "first_step"]])
+        steps["age"] = steps["step"] - steps["first_step"] + 1
+        self.steps = with_need(steps[[*KEYS, "part", "kind", "age", "tokens", "estimate", *ATTENTION, *EXACT]])
+        self.piece_steps = table.loc[table["piece"] >= 0, [*KEYS, "piece", "part", "estimate"]].reset_index(drop=True)
+        actions = table.groupby(KEYS, sort=False, as_index=False)[["logprob", "logprob_without_context"]].first()
+        targets = [cases[name].target(step, provenance["target"]) for name, step in actions[KEYS].to_numpy()]
+        self.actions = actions.join(pd.DataFrame(targets, columns=["tokens", "text"]))
 
     def __repr__(self) -> str:
         table = self.kinds.to_string(index=False, float_format="{:.3g}".format)
@@ -64,103 +66,100 @@ class Audit(Result):
 
     @functools.cached_property
     def by_age(self) -> pd.DataFrame:
-        """For each kind and age: the mean `need`, `fitted` never to rise with age, the mean tokens, and the `count`."""
-        means = {"need": ("need", "mean"), "attention": ("action_attention", "mean"), "tokens": ("tokens", "mean")}
-        table = (
-            self.steps.groupby(["kind", "age"], as_index=False)
-            .agg(**means, count=("tokens", "size"))
-            .assign(fitted=np.nan)
-        )
-        for _, rows in table.dropna(subset="need").groupby("kind"):
-            table.loc[rows.index, "fitted"] = IsotonicRegression(increasing=False).fit_transform(
-                rows["age"], rows["need"], sample_weight=rows["count"]
-            )
+        """For each kind and age: the mean `estimate`, the mean `need` of the checked rows, and what policies go by.
+
+        A row's use is its need, or else its estimate. `fitted` is the mean use, and `tail` the mean of its highest
+        tenth. Both are fitted never to rise with age.
+        """
+        means = {"need": ("need", "mean"), "estimate": ("estimate", "mean"), "attention": ("action_attention", "mean")}
+        means |= {"tokens": ("tokens", "mean"), "count": ("tokens", "size"), "fitted": ("use", "mean")}
+        steps = self.steps.assign(use=deriving.use_of(self.steps))
+        table = steps.groupby(["kind", "age"], as_index=False).agg(**means, tail=("use", deriving.tail_of))
+        for _, rows in table.groupby("kind"):
+            for column in ("fitted", "tail"):
+                table.loc[rows.index, column] = IsotonicRegression(increasing=False).fit_transform(
+                    rows["age"], rows[column], sample_weight=rows["count"]
+                )
         return table
 
     @functools.cached_property
     def kinds(self) -> pd.DataFrame:
-        """For each kind of part: its tokens in a mean prompt, its need, and until what age that is over 0.1 nats."""
-        prompts, lines = self.steps.groupby(["episode", "step"]).ngroups, []
+        """For each kind of part: its tokens in a mean prompt, its estimate and need, and until what age it is used."""
+        lines = []
         for kind, rows in self.steps.groupby("kind", sort=False):
             curve = self.by_age[self.by_age["kind"] == kind]
-            needed = max(curve["age"][curve["fitted"] > NEEDED], default=0)
             line = {
                 "kind": kind,
                 "parts": (self.parts["kind"] == kind).sum(),
-                "tokens_in_a_prompt": rows["tokens"].sum() / prompts,
-                "attention": rows["action_attention"].sum() / prompts,
+                "tokens_in_a_prompt": rows["tokens"].sum() / len(self.actions),
+                "attention": rows["action_attention"].sum(min_count=1) / len(self.actions),
+                "estimate": rows["estimate"].mean(),
                 "need": rows["need"].mean(),
                 "checked": rows["checked"].mean(),
-                "steps_needed": needed if curve["fitted"].notna().any() else np.nan,
+                "steps_needed": max(curve["age"][curve["fitted"] > NEEDED], default=0)
+                if rows["checked"].any()
+                else np.nan,
                 "oldest": rows["age"].max(),
             }
             lines.append(line)
         return pd.DataFrame(lines)
 
-    def policy(self, tokens: float, episodes: Source | None = None) -> LifetimePolicy:
-        """The lifetimes that keep most need in prompts of at most `tokens` on average.
+    def policy(
+        self,
+        tokens: float,
+        episodes: Source | None = None,
+        *,
+        by: str = "age",
+        pin: str | Iterable[str] = (),
+        free: str | Iterable[str] = (),
+        cap: int | None = None,
+        tail: float = 0.5,
+        force: bool = False,
+    ) -> Any:
+        """The policy that keeps most use in prompts of at most `tokens` on average.
 
-        Tokens are counted on `episodes`, by default those audited.
         Parts that are each safe to drop may not be safe together: measure the policy with `stress`, on other episodes.
+
+        Args:
+            episodes: Those on which tokens are counted. By default the audited ones.
+            by: `"age"` gives a `LifetimePolicy`, and `"content"` a `ContentPolicy`.
+            pin: Kinds or tags that always stay, beside the system prompt, the tools and the task.
+            free: Those of `system`, `tools` and `task` that may be dropped after all.
+            cap: The most tokens in any one prompt.
+            tail: By age, how much the highest tenth of the uses counts, against 1 − `tail` for their mean.
+            force: Give a policy even where the audit cannot be told from its control.
         """
-        if self.by_age["fitted"].isna().all():
-            raise PlanlensError("a policy needs some exact checks: audit again with check above 0")
-        counted = self._prompts
-        if episodes is not None:
-            counted = list(
-                step_prompts(self._model, episodes, keep_reasoning=self.provenance["keep_reasoning"], through=None)
-            )
-        order = self.by_age.assign(worth=self.by_age["fitted"].fillna(0) / self.by_age["tokens"])
-        order["worth"] = order.groupby("kind")["worth"].cummin()
-        oldest = order.groupby("kind")["age"].max().to_dict()
-        lifetimes, closed = dict.fromkeys(self.kinds["kind"], 0), set[str]()
+        return deriving.derive(self, tokens, episodes, by, pin, free, cap, tail, force)
 
-        def made(steps: dict[str, int]) -> LifetimePolicy:
-            return LifetimePolicy(
-                {kind: None if n >= oldest[kind] else int(n) for kind, n in steps.items()},
-                tuple(self.provenance["tags"]),
-            )
+    def explorer(self, signal: Any = None, scores: Any = None) -> Explorer:
+        """The interactive page, to `save` or to show in a notebook.
 
-        if (least := _mean_tokens(made(lifetimes), counted)) > tokens:
-            raise PlanlensError(
-                f"even with all dropped that can be, a prompt has {least:.0f} tokens on average: allow more"
-            )
-        # Ages of equal worth are taken together if they fit, and else as many of them as do.
-        order = order.sort_values(["worth", "age"], ascending=[False, True])
-        for (_, kind), rows in order.groupby(["worth", "kind"], sort=False):
-            if kind not in closed:
-                ages = rows["age"].tolist()
-                fitting = _longest(
-                    ages, lambda age, kind=kind: _mean_tokens(made(lifetimes | {kind: age}), counted) <= tokens
-                )
-                lifetimes[kind] = fitting or lifetimes[kind]
-                if fitting != ages[-1]:
-                    closed.add(kind)
-        return made(lifetimes)
+        `signal` is a replay's `Run` or its folder, and `scores` a companion's scan or its folder. They join the timeline.
+        """
+        return explorer_of(self._cases, self.steps, self.piece_steps, self.actions, self.provenance, signal, scores)
 
-    def save(self, out: PathLike, *, policy: LifetimePolicy | None = None, overwrite: bool = False) -> None:
-        """Write the tables and `report.html` to a folder, and `policy.json` if a policy is given."""
+    def save(
+        self,
+        out: PathLike,
+        *,
+        policy: PartPolicy | None = None,
+        explorer: Explorer | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Write the tables, `report.html` and `explorer.html` to a folder, and `policy.json` if a policy is given."""
         folder = Folder(out, self._kind, overwrite).check(*[POLICY] if policy else [])
         super().save(out, overwrite=overwrite)
+        files = {EXPLORER: explorer.html.encode()} if explorer else {}
         if policy:
             report = self.report()
             report.heading("The derived policy")
             report.text(f"{policy!r}. Try it with: planlens stress LOGS --policies naive,masking,{Path(out, POLICY)}")
-            with folder:
-                folder.write(report._files() | {POLICY: policy._packed()})
+            files |= report._files() | {POLICY: policy._packed()}
+        with folder:
+            folder.write(files)
+
+    def _files(self) -> dict[str, bytes]:
+        return super()._files() | {EXPLORER: self.explorer().html.encode()}
 
     def _fill(self, report: Report) -> None:
         fill_audit_report(report, self)
-
-
-def _mean_tokens(policy: LifetimePolicy, prompts: Sequence[StepPrompt]) -> float:
-    """The mean length of the prompts that the policy leaves."""
-    left = [p.with_context(*policy.apply(p.messages, p.episode.tools if p.episode else ())) for p in prompts]
-    return float(np.mean([len(prompt.ids) for prompt in left]))
-
-
-def _longest(ages: list[int], fits: Callable[..., bool]) -> int | None:
-    if fits(ages[-1]):
-        return ages[-1]
-    count = bisect.bisect_left(ages, True, hi=len(ages) - 1, key=lambda age: not fits(age))
-    return ages[count - 1] if count else None

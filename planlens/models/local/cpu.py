@@ -30,11 +30,20 @@ def tuned_cpu(tree: bool = False) -> Iterator[None]:
         if "OMP_NUM_THREADS" not in os.environ and (cores := usable_cores()) < threads:
             torch.set_num_threads(cores)
             undo.callback(torch.set_num_threads, threads)
-        if tree and _SHARED_KEYS not in os.environ:
-            os.environ[_SHARED_KEYS] = "1"
-            undo.callback(os.environ.pop, _SHARED_KEYS, None)
+        if tree:
+            undo.enter_context(shared_keys())
         if tree or _prefers_onednn():
             undo.enter_context(_Tuned(_prefers_onednn()))
+        yield
+
+
+@contextlib.contextmanager
+def shared_keys() -> Iterator[None]:
+    """Have transformers give PyTorch's attention one copy of the keys that several heads share."""
+    with contextlib.ExitStack() as undo:
+        if _SHARED_KEYS not in os.environ:
+            os.environ[_SHARED_KEYS] = "1"
+            undo.callback(os.environ.pop, _SHARED_KEYS, None)
         yield
 
 

@@ -21,6 +21,7 @@ from planlens.models.anatomy import Anatomy
 from planlens.models.base import Model, Progress, eos_ids
 from planlens.models.engine.decoding import Decoded, Decoding, decoded
 from planlens.models.engine.forks import Forks
+from planlens.models.engine.influence import Influence, Stretch
 from planlens.models.engine.jobs import FINAL, Reading, Readout, batches, hook_stops, make_job, sizes, split_result
 from planlens.models.engine.memory import Memory, Visit
 from planlens.models.engine.shipped import editing, finishing, kernel
@@ -39,6 +40,7 @@ from planlens.models.engine.types import (
     Stream,
     Tap,
 )
+from planlens.models.local import influence
 from planlens.models.local.cpu import tuned_cpu
 from planlens.models.local.hooks import Attach, attach_at
 from planlens.models.local.internals import adapter_switches, has_user_hooks, saved_buffers
@@ -55,6 +57,7 @@ _GPU_CHUNK = 2048
 
 class LocalModel(Model):
     _hf: "PreTrainedModel"
+    has_gradients = True
     _keeps_caches = True
     _stored: Mapping[str, str] = {}  # for the provenance: how the weights are kept, if not as they are used
 
@@ -259,6 +262,20 @@ class LocalModel(Model):
         rows = [gradient[0, positions - start].flatten(1).float().cpu() for gradient in found]
         widest = max(some.shape[1] for some in rows)
         return torch.stack([finishing.padded_heads(some, self.n_heads, widest) for some in rows], 1).numpy()
+
+    def influences(self, stretches: Sequence[Stretch], layers: range, memory: Memory) -> Iterator[Influence]:
+        self.ready()._require_scores()
+        reading = self._for_model(Reading([]))
+        self._visit(influence.pasts(stretches), reading, memory)
+        unembed = self._active().get_submodule(self._anatomy.unembed)
+        for group in influence.in_groups(stretches):
+            tree = influence.branches(group)
+            job = make_job(tree, reading, len(tree), whole=True)
+            with self._running(gradients=True):
+                found = influence.differentiate(
+                    group, tree, Visit(memory, tree), job, self._setup, self._forward(job), unembed, layers
+                )
+            yield from found
 
     def workload(self, trees: Iterable[Tree], reading: Reading) -> Iterator[list[Job]]:
         chunk = self._chunk or (_GPU_CHUNK if torch.cuda.is_available() else _CPU_CHUNK)

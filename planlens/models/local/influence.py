@@ -1,0 +1,181 @@
+"""The gradient of a score by a bias on the attention logits.
+
+The bias is added to the attention mask, so the model's own attention code applies it. All that comes before a stretch
+is computed once, without gradients. Each stretch is then a short branch of its own, and many share a backward pass.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import einops
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from planlens.errors import PlanlensError
+from planlens.models.engine.influence import Influence, Stretch
+from planlens.models.engine.jobs import require_finite
+from planlens.models.engine.memory import Visit
+from planlens.models.engine.shipped import finishing, kernel
+from planlens.models.engine.types import Forward, Job, Setup
+from planlens.models.local import cpu
+from planlens.prompts.marks import Change, Mark
+from planlens.prompts.tree import Prompt, Tree
+
+QUERIES = 320  # in one backward pass, unless a single stretch has more
+_SCORES = 2**24  # attention scores that are held at once
+_OWN_BRANCH = Change("hide", np.empty(0, int))  # it hides nothing, but tokens with different marks are never shared
+
+
+def pasts(stretches: Sequence[Stretch]) -> Tree:
+    """All that comes before the stretches. A last token that is not read is not computed."""
+    return Tree([Prompt(stretch.ids[: stretch.start + 1], np.empty(0, int)) for stretch in stretches])
+
+
+def in_groups(stretches: Sequence[Stretch]) -> Iterator[Sequence[Stretch]]:
+    first = count = 0
+    for number, stretch in enumerate(stretches):
+        count += len(stretch.queries)
+        if count > QUERIES and number > first:
+            yield stretches[first:number]
+            first = number
+            count = len(stretch.queries)
+    yield stretches[first:]
+
+
+def branches(stretches: Sequence[Stretch]) -> Tree:
+    """The stretches' queries as branches that share nothing but their past."""
+    prompts = []
+    for number, stretch in enumerate(stretches):
+        own = Mark(_OWN_BRANCH, np.array([stretch.start]), number)
+        prompt = Prompt(stretch.ids, stretch.queries, marks=(own,))
+        prompts.append(replace(prompt, scored=len(stretch.ids) - int(stretch.scored.min(initial=len(stretch.ids)))))
+    return Tree(prompts)
+
+
+def differentiate(
+    stretches: Sequence[Stretch],
+    tree: Tree,
+    visit: Visit,
+    job: Job,
+    setup: Setup,
+    forward: Forward,
+    unembed: Callable[[Tensor], Tensor],
+    layers: range,
+) -> list[Influence]:
+    """One forward and one backward pass over `branches(stretches)`, whose past the visit's memory holds."""
+    nodes, keys, cache = visit.recall(0, len(tree))
+    step = kernel.make_step(job, nodes, keys, nodes[:0], job["score_nodes"], keeps_cache=False)
+    inputs = kernel.make_inputs(job, setup, nodes, keys, cache)
+    bias = torch.zeros(len(nodes), len(keys), device=setup["device"], requires_grad=True)
+    masks = inputs["attention_mask"]
+    added = bias.to(setup["dtype"])
+    inputs["attention_mask"] = (
+        {kind: masks[kind] + added for kind in masks} if isinstance(masks, dict) else masks + added
+    )
+
+    with _Lean(layers) as lean, cpu.shared_keys():
+        _, finals, _ = forward(kernel.tempered(job, setup, step, len(keys) - len(nodes)), inputs)
+        assert finals is not None
+        logprobs = finishing.finish_logits(unembed(finals[None])[0], setup).log_softmax(-1)
+    scores = []
+    for stretch, rows, targets in zip(stretches, job["score_rows"], job["targets"], strict=True):
+        counted = torch.from_numpy(stretch.scored - stretch.scored.min(initial=len(stretch.ids)))
+        scores.append(logprobs[rows[counted], targets[counted]].sum())
+    total = torch.stack(scores).sum()
+    (found,) = torch.autograd.grad(total, bias, allow_unused=True) if total.requires_grad else (None,)
+    if found is None:
+        raise PlanlensError('this model\'s attention has no gradient by its mask: give method="hide"')
+    gradients = found.cpu().numpy()
+    require_finite(gradients, "the gradients")
+
+    attention = lean.mean_attention(len(setup["normed"]), gradients.shape)
+    influences = []
+    for stretch, score, last in zip(stretches, scores, tree.last, strict=True):
+        path = tree.path(last)[:-1]
+        columns = np.flatnonzero(np.isin(keys.numpy(), path))
+        sums = [
+            values[np.searchsorted(nodes.numpy(), path[queries])][:, columns].sum(0)
+            for values, queries in [(gradients, stretch.queries), *((attention, some) for some in stretch.watched)]
+        ]
+        influences.append(Influence(float(score.detach()), sums[0], np.reshape(sums[1:], (-1, len(columns)))))
+    return influences
+
+
+class _Lean(TorchFunctionMode):
+    """Keeps little for the backward pass, and adds up the attention of some `layers`.
+
+    PyTorch would keep every attention matrix, a copy of the keys for each head, and the input of every linear layer.
+    """
+
+    def __init__(self, layers: range) -> None:
+        super().__init__()
+        self._layers = layers
+        self._calls = 0
+        self._attention: Tensor | None = None
+
+    def mean_attention(self, depth: int, shape: tuple[int, ...]) -> Float[np.ndarray, "query key"]:
+        """NaN unless each of the model's `depth` layers went through PyTorch's fused attention, once."""
+        if self._attention is None or self._calls != depth:
+            return np.full(shape, np.nan, np.float32)
+        return self._attention.cpu().numpy() / len(self._layers)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.linear and len(args) == 3 and _is_plain(args[1]) and args[0].dtype == args[1].dtype:
+            return _FrozenLinear.apply(*args)
+        is_attention = func is nn.functional.scaled_dot_product_attention and len(args) == 3
+        others = [kwargs[name] for name in kwargs.keys() - {"attn_mask", "scale", "enable_gqa"}]
+        if is_attention and kwargs.get("attn_mask") is not None and not any(others):
+            query, key, value = (heads[0] for heads in args)
+            return self._attend(query, key, value, kwargs["attn_mask"][0, 0], kwargs.get("scale"))[None]
+        return func(*args, **kwargs)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+        query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+        rows = max(1, _SCORES // (len(query) * key.shape[1]))
+        blocks = [
+            checkpoint(_attention, queries, key, value, bias, use_reentrant=False, preserve_rng_state=False)
+            for queries, bias in zip(query.split(rows, 1), mask.split(rows), strict=True)
+        ]
+        if self._calls in self._layers:
+            shares = torch.cat([share for _, share in blocks])
+            self._attention = shares if self._attention is None else self._attention + shares.to(self._attention.device)
+        self._calls += 1
+        return torch.cat([output for output, _ in blocks], 1)
+
+
+def _attention(
+    query: Float[Tensor, "head query width"],
+    key: Float[Tensor, "shared key width"],
+    value: Float[Tensor, "shared key width"],
+    bias: Float[Tensor, "query key"],
+) -> tuple[Float[Tensor, "head query width"], Float[Tensor, "query key"]]:
+    """The heads' outputs, and their mean attention. Heads that share keys go in as one longer head."""
+    stacked = einops.rearrange(query, "(shared group) query width -> shared (group query) width", shared=len(key))
+    scores = einops.rearrange(stacked @ key.mT, "shared (group query) key -> shared group query key", query=len(bias))
+    shares = (scores + bias).softmax(-1, dtype=torch.float32)
+    output = shares.to(value.dtype).flatten(1, 2) @ value
+    unstack = "shared (group query) width -> (shared group) query width"
+    return einops.rearrange(output, unstack, query=len(bias)), shares.detach().mean((0, 1))
+
+
+def _is_plain(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.is_contiguous()
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A linear layer whose weights need no gradient."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return cpu.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return cpu.linear(gradients[0], context.weight.T, None), None, None

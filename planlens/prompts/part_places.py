@@ -1,0 +1,115 @@
+"""Where the parts of an episode, and their pieces, lie in each step's prompt."""
+
+import json
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from jaxtyping import Int
+
+from planlens.episodes.parts import Part, tools_without, without
+from planlens.episodes.splitting import Piece
+from planlens.prompts.spans import changed_range, unused_mark
+from planlens.prompts.step import StepPrompt
+from planlens.prompts.successive import shared_length
+
+Bounds = Int[np.ndarray, "part 2"]  # the first, and one past the last; both are 0 for what a prompt lacks
+
+# How a template may spell a message's text.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (
+    str,
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: json.dumps(text)[1:-1],
+)
+
+
+def dropped(prompt: StepPrompt, parts: Sequence[Part], stand_in: str = "") -> StepPrompt:
+    """The step without these parts, or with `stand_in` in their place."""
+    assert prompt.episode is not None
+    shown = _shown(prompt)
+    messages = without(prompt.episode.with_messages(prompt.episode.messages[: shown[-1] + 1]), parts, stand_in)
+    kept = filter(None, (messages[index] for index in shown))
+    return prompt.with_context(kept, tools_without(prompt.episode, parts, stand_in))
+
+
+def token_bounds(prompts: Sequence[StepPrompt], parts: Sequence[Part], pieces: Sequence[Piece]) -> list[Bounds]:
+    """For each of an episode's prompts, the tokens of each part and then of each piece.
+
+    The prompts are searched last first, and a part is looked for again only where their texts differ.
+    """
+    pieces_by_part: dict[int, list[int]] = {}
+    for number, piece in enumerate(pieces):
+        pieces_by_part.setdefault(piece.part, []).append(number)
+    characters = np.zeros((len(parts) + len(pieces), 2), np.int32)
+    later_text = ""
+    found = []
+    for prompt in reversed(prompts):
+        text = prompt._text
+        shared = shared_length(text, later_text)
+        shown = {-1, *_shown(prompt)}
+        ends = characters[: len(parts), 1]
+        for number in np.flatnonzero((ends == 0) | (ends > shared)).tolist():
+            own = pieces_by_part.get(number, [])
+            rows = [number, *(len(parts) + piece for piece in own)]
+            is_shown = parts[number].index in shown
+            places = [pieces[piece].place for piece in own]
+            characters[rows] = _characters(prompt, text, parts[number], places) if is_shown else 0
+        found.append(_tokens(prompt._offsets, characters))
+        later_text = text
+    return found[::-1]
+
+
+def _shown(prompt: StepPrompt) -> list[int]:
+    """The indices of the episode's messages that the prompt holds. With `cut_middle` it lacks some."""
+    assert prompt.episode is not None
+    count = prompt.episode.steps[prompt.labels["step"]]
+    if len(prompt.messages) == count:
+        return list(range(count))
+    indices: list[int] = []
+    for index in reversed(range(count)):
+        if len(indices) < len(prompt.messages) and prompt.episode.messages[index] is prompt.messages[-1 - len(indices)]:
+            indices.append(index)
+    return indices[::-1]
+
+
+def _characters(prompt: StepPrompt, text: str, part: Part, pieces: list[Part]) -> list[tuple[int, int]]:
+    """The part's characters in the prompt's text, and then each piece's."""
+    assert prompt.episode is not None
+
+    def by_difference(place: Part) -> tuple[int, int]:
+        return next(iter(changed_range(text, dropped(prompt, [place], unused_mark(text))._text)), (0, 0))
+
+    own = part.text(prompt.episode)
+    spellings = [lambda text, spell=spell: spell(prompt._template.escape(text)) for spell in _SPELLINGS]
+    is_absent = part.reasoning and not any(spell(own.strip()) in text for spell in spellings)
+    start, stop = (0, 0) if is_absent else by_difference(part)
+    if start == stop:
+        return [(0, 0)] * (1 + len(pieces))
+    for spell in spellings if part.is_text and pieces else ():
+        first = text.find(spell(own.strip()), start, stop)
+        if first >= 0:
+            return [(start, stop), *_within(own, part.start, pieces, spell, first)]
+    return [(start, stop), *map(by_difference, pieces)]
+
+
+def _within(
+    own: str, offset: int, pieces: list[Part], spell: Callable[[str], str], first: int
+) -> list[tuple[int, int]]:
+    """The pieces' characters without their white space, where `own.strip()` is spelled from `first` on."""
+    ranges = []
+    for piece in pieces:
+        inner = own[piece.start - offset : piece.end - offset]
+        start = piece.start - offset + len(inner) - len(inner.lstrip())
+        ranges.append((start, start + len(inner.strip())))
+    edges = sorted({len(own) - len(own.lstrip()), *(edge for pair in ranges for edge in pair)})
+    lengths = (len(spell(own[start:end])) for start, end in pairwise(edges))
+    places = dict(zip(edges, accumulate(lengths, initial=first), strict=True))
+    return [(places[start], places[end]) for start, end in ranges]
+
+
+def _tokens(offsets: np.ndarray, characters: Bounds) -> Bounds:
+    """The tokens that overlap each range of characters."""
+    starts, ends = np.maximum.accumulate(offsets).T  # a token that the tokenizer adds has no characters
+    first = np.searchsorted(ends, characters[:, 0], side="right")
+    stop = np.searchsorted(starts, characters[:, 1])
+    return (np.stack([first, stop], 1) * (characters[:, 1:] > 0)).astype(np.int32)
