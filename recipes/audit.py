@@ -13,7 +13,6 @@ import pandas as pd
 
 import planlens as pl
 
-BASELINES = ["naive", "plan_protected", "masking"]
 THINGS = ["key", "ladder", "torch", "hammer", "kettle", "blanket", "radio", "clock"]
 
 
@@ -24,30 +23,36 @@ def main(args: argparse.Namespace) -> None:
         summary |= planted(model, 10 if args.quick else 60, report)
 
     (seen, unseen), place = common.halves(args), common.plan_place(args)
-    result = pl.audit(
-        model, seen[: 3 if args.quick else args.audited], layers=args.layers, **place, **common.folder(args, "audit")
-    )
+    audited = seen[: 3 if args.quick else args.audited]
+    result = pl.audit(model, audited, check=args.check, layers=args.layers, **place, **common.folder(args, "audit"))
     report.heading("The audit")
-    report.table(result.kinds, "audit/report.html has each episode's map and shaded transcript.")
+    report.table(result.kinds, "audit/explorer.html shows what each step used.")
 
     tasks = unseen if args.files else pl.errand_tasks(len(unseen) if args.quick else 30, start=1000)
     options = {"budgets": args.budget, "out": args.out / "stress", **(place if args.files else {})}
     # Afresh, since the folder may hold policies derived from another audit. The second call resumes from it.
-    baselines = pl.stress(model, tasks, policies=BASELINES, overwrite=True, **options)
+    baselines = pl.stress(model, tasks, policies=args.against, overwrite=True, **options)
     sized, after = unseen, place["guard_after"]
     if after is not None:
         sized = [pl.move_plan_to_guard(pl.mark_plan(e, args.plan), after) for e in unseen if len(e.steps) > after]
     tokens = baselines.steps.groupby("policy")["prompt_tokens"].mean()
-    derived = {f"derived for {name}": result.policy(tokens[name], sized) for name in BASELINES}
-    tested = pl.stress(model, tasks, policies={name: name for name in BASELINES} | derived, **options)
+    derived = {}
+    for name in args.against:
+        for by in ("age", "content"):
+            try:
+                derived[f"by {by}, for {name}"] = result.policy(tokens[name], sized, by=by)
+            except pl.PlanlensError as error:
+                report.note(f"no policy by {by} for the tokens of {name}: {error}.")
+    tested = pl.stress(model, tasks, policies={name: name for name in args.against} | derived, **options)
 
     arms, tokens = tested.summary.set_index("policy"), tested.steps.groupby("policy")["prompt_tokens"].mean()
-    lines = [
-        {"against": name, "its_tokens": tokens[name], "its_outcome": arms[tested.value][name]}
-        | {"tokens": tokens[ours], "outcome": arms[tested.value][ours]}
-        | {key: value for key, value in tested.paired(ours, name).items() if key not in ("tasks", "p_mcnemar")}
-        for name, ours in zip(BASELINES, derived, strict=True)
-    ]
+    lines = []
+    for ours in derived:
+        name = ours.rpartition(" ")[2]
+        line = {"policy": ours, "its_tokens": tokens[name], "its_outcome": arms[tested.value][name]}
+        line |= {"tokens": tokens[ours], "outcome": arms[tested.value][ours]}
+        paired = tested.paired(ours, name)
+        lines.append(line | {key: value for key, value in paired.items() if key not in ("tasks", "p_mcnemar")})
     print(pd.DataFrame(lines).to_string(index=False))
     report.heading("Derived policies at equal tokens")
     report.text(
@@ -57,12 +62,8 @@ def main(args: argparse.Namespace) -> None:
     )
     report.table(pd.DataFrame(lines), "Tokens are a mean prompt's. p is an uncorrected sign-flip test's.")
     report.figure("policies", pl.plot_stress(tested.summary, common.panels(1, 7)[0]))
-    lifetimes = {name: policy.lifetimes for name, policy in derived.items()}
-    report.save(
-        args.out,
-        summary | {"kinds": result.kinds, "policies": lifetimes, "comparisons": lines},
-        overwrite=args.overwrite,
-    )
+    summary |= {"kinds": result.kinds, "policies": {name: repr(policy) for name, policy in derived.items()}}
+    report.save(args.out, summary | {"comparisons": lines}, overwrite=args.overwrite)
 
 
 def planted(model: Any, count: int, report: pl.Report) -> dict[str, Any]:
@@ -75,10 +76,8 @@ def planted(model: Any, count: int, report: pl.Report) -> dict[str, Any]:
     if not cases:
         report.note(f"the model used the planted part in none of {count} cases, so there is nothing to rank.")
         return {"planted_top1": None, "planted_cases": 0}
-    result = pl.audit(model, cases)
-    last = result.steps[result.steps["step"] == result.steps["step"].max()].merge(
-        result.parts[["episode", "part", "text"]]
-    )
+    result = pl.audit(model, cases, steps=-1, split=None)
+    last = result.steps.merge(result.parts[["episode", "part", "text"]])
     last["planted"] = [
         room in text
         for room, text in zip(last["episode"].map({e.id: e.meta["room"] for e in cases}), last["text"], strict=True)
@@ -132,5 +131,7 @@ def choice(model: Any, episode: pl.Episode) -> bool:
 if __name__ == "__main__":
     parser = common.parser(__doc__)
     parser.add_argument("--audited", type=int, default=10, help="episodes to audit; up to half are held out")
+    parser.add_argument("--check", type=int, default=3, help="parts to check exactly at each step")
+    parser.add_argument("--against", nargs="+", default=["plan_protected", "masking"], help="the baselines")
     parser.add_argument("--budget", default="4", help="the baselines' budget")
     common.run(main, parser)

@@ -50,7 +50,7 @@ class ContentPolicy(PartPolicy):
 
 
 def worths(weights: Mapping[str, float], episode: Episode, parts: Sequence[Part]) -> list[float]:
-    """Each part's predicted use at the next step, for each of its tokens. A kind with no weight is always worth more."""
+    """Each part's predicted use at the next step, for each of its tokens. A kind with no weight always stays."""
     found = []
     for part, values in zip(parts, features(episode, parts), strict=True):
         use = math.exp(sum(weights.get(name, 0.0) * value for name, value in values.items()))

@@ -24,7 +24,8 @@ _TEXT = re.compile(
 class Where:
     """A `region` of a prompt and its reply, and the `part` of that region's tokens which is meant.
 
-    The region is one of the names, or `span`, `argument`, `quote`, `positions` or `function`, and then `value` says which.
+    The region is one of the names, or `span`, `argument`, `quote`, `positions` or `function`, and then `value`
+    says which.
     With `each`, a reading has a row for each token in place of their mean.
     """
 

@@ -108,7 +108,8 @@ def _require_signal(audit: "Audit") -> None:
     if not (gain if np.isnan(low) else low) > 0:
         raise PlanlensError(
             "no policy is derived, since need cannot be told from its control: beside one neutral sentence, the whole "
-            f"context gains the recorded action {gain:.2f} nats, which over {len(actions)} steps may be chance. {_FORCE}"
+            f"context gains the recorded action {gain:.2f} nats, which over {len(actions)} steps may be chance. "
+            + _FORCE
         )
 
 

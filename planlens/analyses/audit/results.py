@@ -134,7 +134,7 @@ class Audit(Result):
     def explorer(self, signal: Any = None, scores: Any = None) -> Explorer:
         """The interactive page, to `save` or to show in a notebook.
 
-        `signal` is a replay's `Run` or its folder, and `scores` a companion's scan or its folder. They join the timeline.
+        `signal` is a replay's `Run` or its folder, and `scores` a companion's scan or its folder, for the timeline.
         """
         return explorer_of(self._cases, self.steps, self.piece_steps, self.actions, self.provenance, signal, scores)
 
