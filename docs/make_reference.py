@@ -8,6 +8,8 @@ from typing import Any
 import typer
 
 import planlens as pl
+from planlens.agents.own_loop import LoopPolicy
+from planlens.agents.portable import ReadyPolicy
 from planlens.analyses.audit.explain import Explanation
 from planlens.analyses.audit.explorer import Explorer
 from planlens.analyses.audit.results import Audit
@@ -45,9 +47,31 @@ TOPICS = {
 }
 
 
-INTERNAL = {"answer", "end_step", "results", "pieces", "calls", "cut", "with_inline_reasoning", "Endpoint.count"}
+INTERNAL = {
+    "answer",
+    "end_step",
+    "results",
+    "pieces",
+    "calls",
+    "cut",
+    "with_inline_reasoning",
+    "Endpoint.count",
+    "units",
+}
 RESULTS = [StepPrompts, StepPrompt, Measured, Writes, Patterns, LogitLens, PatchSweep, Result, PairedDiff]
-RESULTS += [Cost, Evaluation, Transfer, Stress, HeadAttribution, CarryOver, Watch, Check, Attachment]
+RESULTS += [
+    Cost,
+    Evaluation,
+    Transfer,
+    Stress,
+    ReadyPolicy,
+    LoopPolicy,
+    HeadAttribution,
+    CarryOver,
+    Watch,
+    Check,
+    Attachment,
+]
 RESULTS += [CompanionTraining, CompanionComparison, Explanation, Audit, Explorer]
 
 

@@ -5,6 +5,7 @@ from .agents.context import PolicyContext as PolicyContext
 from .agents.endpoint import Endpoint as Endpoint
 from .agents.lifetimes import LifetimePolicy as LifetimePolicy
 from .agents.policy_files import load_policy as load_policy
+from .agents.portable import get_policy as get_policy
 from .analyses.audit.explain import explain as explain
 from .analyses.audit.run import audit as audit
 from .analyses.carry_over import carry_over as carry_over
@@ -34,7 +35,9 @@ from .environments.alfworld import alfworld_tasks as alfworld_tasks
 from .environments.base import Environment as Environment, Observation as Observation
 from .environments.errand import errand_tasks as errand_tasks
 from .environments.hotpotqa import hotpotqa_tasks as hotpotqa_tasks
+from .environments.mailroom import mailroom_tasks as mailroom_tasks
 from .environments.suite import companion_tasks as companion_tasks
+from .environments.tools import ToolTask as ToolTask
 from .episodes.episode import Episode as Episode, Message as Message, Span as Span
 from .episodes.examples import example_episodes as example_episodes
 from .episodes.io import (

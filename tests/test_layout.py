@@ -14,7 +14,7 @@ import planlens as pl
 ORDER = re.findall(
     r"\w+",
     """version errors hashing files layers progress stats episodes environments conditions storage pairing prompts
-    report probes models edits primitives agents companion analyses cli __main__""",
+    report probes models edits primitives agents companion integrations analyses cli __main__""",
 )
 
 

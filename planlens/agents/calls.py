@@ -3,6 +3,8 @@
 An episode is a generator: it yields a call, and is sent the answer or thrown the fault.
 """
 
+import json
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
@@ -12,13 +14,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from planlens.edits.kinds import Edit
+from planlens.episodes.calls import Call as ToolCall
 from planlens.errors import PlanlensError
 from planlens.layers import Layer
 from planlens.models.engine.decoding import Decoding
 from planlens.prompts.step import StepPrompt
-from planlens.prompts.template import Chat
+from planlens.prompts.template import Chat, Template, as_text
 
 Result = TypeVar("Result")
+
+TOO_LONG = re.compile(  # how servers say that a prompt does not fit
+    r"context.{0,20}(length|size|window)|(prompt|input|request).{0,20}too long|maximum.{0,30}tokens", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,8 @@ class Answer:
     logprob: float = np.nan
     edited: bool = False  # whether an edit touched any token
     seconds: float = 0.0  # its share of its batch's time
+    reasoning: str = ""  # this and the calls are those that an endpoint gives apart from the text
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 class Fault(Exception):
@@ -110,6 +119,7 @@ class Server(ABC):
     """Answers calls with one model."""
 
     has_states = True  # and log-probabilities
+    template: Template | None = None
 
     @abstractmethod
     def answer(self, calls: Sequence[Any]) -> Sequence[Answer | Fault]:
@@ -121,6 +131,16 @@ class Server(ABC):
 
     @abstractmethod
     def provenance(self) -> dict[str, Any]: ...
+
+    def units(self, chat: Chat) -> np.ndarray:
+        """The prompt's token ids, or without a tokenizer its bytes."""
+        if self.template is not None:
+            return self.template.encode(
+                [self.template.render(chat if self.has_states else self.template.styled(chat))]
+            )[0]
+        turns = [f"{message.role}: {message.reasoning}{as_text(message)}\n" for message in chat.messages]
+        tools = json.dumps(chat.tools) if chat.tools else ""
+        return np.frombuffer("".join([tools, *turns]).encode(errors="replace"), np.uint8)
 
     def end_step(self) -> None:  # noqa: B027
         """Every episode under way has taken a step."""

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from planlens.agents.billing import Meter
 from planlens.agents.calls import Asker, Player, Read, Server, Write
+from planlens.agents.rules import Rules
 from planlens.edits.kinds import Edit
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message
 from planlens.episodes.parts import opening_length
@@ -59,6 +61,7 @@ class Arm:
     threshold: float | None = None
     rate: float = 0.0
     is_checked: bool = False  # whether each step records a digest of its prompt, for `leaves_the_same`
+    rules: Rules = field(default_factory=Rules)
 
 
 @dataclass(repr=False, eq=False)
@@ -81,6 +84,12 @@ class PolicyContext:
     _asker: Asker = field(default_factory=Asker)
     _notes: dict[str, Any] = field(default_factory=dict)
     _edits: list[Edit] = field(default_factory=list)
+    _meter: Meter = field(default_factory=Meter)
+    _writer: Server | None = None  # the policy's own model, if it has one
+
+    @property
+    def _rules(self) -> Rules:
+        return self._arm.rules
 
     @property
     def budget(self) -> Budget:
@@ -147,7 +156,8 @@ class PolicyContext:
     def write(self, messages: Sequence[Any], max_new_tokens: int = 96) -> str:
         """The model's greedy reply to these messages."""
         chat, seed = Chat(tuple(map(Message.from_dict, messages))), derive_seed(self.seed, self.step)
-        return self._asker.ask(Write(chat=chat, decoding=Decoding(max_new_tokens), seed=seed)).text.strip()
+        call = Write(chat=chat, decoding=Decoding(max_new_tokens), seed=seed, helper=self._writer)
+        return self._asker.ask(call).text.strip()
 
     def edit(self, edits: Edit | Sequence[Edit]) -> None:
         """Make these edits while the agent takes this step. Reuse the same objects, which are checked once."""
@@ -167,8 +177,8 @@ def has_plan(messages: Iterable[Message]) -> bool:
     return any(message.texts(PLAN) for message in messages)
 
 
-def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) -> Player[tuple[Chat, dict[str, Any]]]:
-    """The prompt that the policy leaves of `history`, and the step's columns that say what it did."""
+def run_policy(context: PolicyContext, step: int, history: Sequence[Message]) -> Player[Chat]:
+    """The prompt that the policy leaves of `history`."""
     context.step = step
     context._history = list(history)
     context._asker = Asker()
@@ -186,6 +196,12 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
     chat = context._chat(kept)
     if _unpaired(chat.messages) > _unpaired(history):
         raise PlanlensError(f"at step {step} the policy {name!r} parts a tool call from its result: keep or drop both")
+    return chat
+
+
+def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) -> Player[tuple[Chat, dict[str, Any]]]:
+    """The same prompt, and the step's columns that say what the policy did."""
+    chat = yield from run_policy(context, step, history)
     if context._arm.is_checked:
         shown = [message.to_dict() for message in chat.messages]
         context._notes["context"] = digest(shown, chat.tools, Identity(context._edits).description)
@@ -196,6 +212,7 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
         "has_plan": planned,
         "plan_outside_budget": context._lacks_plan(opening + recent),
         "plan_shown": planned and not context._lacks_plan(chat.messages),
+        "rules": context._rules.kept(history, chat.messages),
         "extra_tokens": context._asker.tokens,
     }
 

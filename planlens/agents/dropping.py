@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -69,6 +69,18 @@ class PartPolicy(ABC):
             return self._cut_latest(episode, parts, *left(len(spare)), count)
         return left(bisect.bisect_left(range(len(spare)), True, key=lambda more: count(*left(more)) <= cap))
 
+    def compact(
+        self, messages: Iterable[Any], *, tools: Any = (), system: Any = None, tokenizer: Any = None
+    ) -> list[Any]:
+        """The messages to send, as the same type: OpenAI's or Anthropic's dictionaries, or LangChain's messages.
+
+        Give the whole history each time. It is not changed. `tools`, and a `system` prompt that is sent apart from the
+        messages, count towards the cap, and are never cut. `tokenizer` replaces the policy's own.
+        """
+        from planlens.agents.portable import get_policy  # it loads torch, which opening a policy does not
+
+        return get_policy(self, tokenizer=tokenizer).compact(messages, tools=tools, system=system)
+
     def save(self, path: PathLike) -> None:
         """Write a JSON file, which `load_policy` reads."""
         write_atomically(path, self._packed())
@@ -94,7 +106,7 @@ class PartPolicy(ABC):
         kept = []
         for old, new in zip(episode.messages, without(episode, parts), strict=True):
             if new is not None and new.role == "tool" and old.content and not new.content:
-                new = replace(new, content=self.placeholder)
+                new = replace(new, content=self.placeholder or MASK * bool(self.cap))
             if new is not None:
                 kept.append(replace(new, reasoning=old.reasoning) if SIGNED in old.tags else new)
         return kept, tuple(tools_without(episode, parts))

@@ -5,22 +5,17 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
-import numpy as np
 
-from planlens.agents.calls import Answer, ContextFull, Fault, Server, Write
-from planlens.episodes.grammar import after_reasoning
+from planlens.agents.calls import TOO_LONG, Answer, ContextFull, Fault, Server, Write
+from planlens.agents.completions import CutDetector, Dialect, Unfinished
 from planlens.errors import PlanlensError
 from planlens.models.hub import load_tokenizer
-from planlens.prompts.template import Chat, Template, as_text
+from planlens.prompts.template import Chat, Template
 
-_TOO_LONG = re.compile(
-    r"context.{0,20}(length|size|window)|(prompt|input|request).{0,20}too long|maximum.{0,30}tokens", re.IGNORECASE
-)
 _PASSING = {408, 409, 425, 429}
 _FIRST_WAIT, _LONGEST_WAIT = 1.0, 120.0  # seconds
 
@@ -36,6 +31,7 @@ class Endpoint(Server):
         tokenizer: A name, a folder or a tokenizer. Only a budget in tokens needs it.
         alternate: Make user and assistant turns alternate, for servers that refuse anything else.
         options: Further fields for each request. One set to None is left out.
+        detect_cuts: End an episode as `context_full` when the usage shows that the server cut its prompt.
     """
 
     has_states = False
@@ -52,6 +48,7 @@ class Endpoint(Server):
         tokenizer: Any = None,
         alternate: bool = False,
         options: Mapping[str, Any] | None = None,
+        detect_cuts: bool = True,
     ) -> None:
         try:
             parsed = httpx.URL(url)
@@ -70,6 +67,8 @@ class Endpoint(Server):
         self.template = (
             None if tokenizer is None else Template(load_tokenizer(str(tokenizer), None) if named else tokenizer)
         )
+        self._dialect = Dialect(model, self._options, alternate)
+        self._cuts = CutDetector(self.template) if detect_cuts else None
 
     def __repr__(self) -> str:
         return f"Endpoint({self.url!r}, {self.name!r})"
@@ -84,7 +83,12 @@ class Endpoint(Server):
     def count(self, chat: Chat) -> int:
         if self.template is None:
             raise PlanlensError("counting an endpoint's tokens needs its tokenizer: give tokenizer= or --tokenizer")
-        return self.template.count(chat)
+        return len(self.units(chat))
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The settings that the latest step was sampled with. Where one is None, the server chose its own."""
+        return self._dialect.sampling
 
     def answer(self, calls: Sequence[Any]) -> Sequence[Answer | Fault]:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
@@ -96,16 +100,13 @@ class Endpoint(Server):
                 pool.shutdown(cancel_futures=True)
 
     def _ask(self, client: httpx.Client, call: Write) -> Answer | Fault:
-        body = {"model": self.name, "messages": self._turns(call.chat), "seed": call.seed % 2**31}
-        body |= {"max_tokens": call.decoding.max_new_tokens, "temperature": call.decoding.temperature}
-        body = {key: value for key, value in (body | self._options).items() if value is not None}
-        url, wait = self._url.copy_with(path=self._url.path.rstrip("/") + "/chat/completions"), 0.0
+        wait = 0.0
         result: Answer | Fault = Fault("it was never asked")
         for attempt in range(self._retries + 1):
             time.sleep(min(wait, _LONGEST_WAIT))
             wait = _FIRST_WAIT * 2**attempt
             try:
-                response = client.post(url, json=body)
+                body, response = self._post(client, call)
             except httpx.TransportError as error:
                 if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and not self._has_answered:
                     raise PlanlensError(f"cannot reach {self.url}: start the server, or check its address") from None
@@ -113,10 +114,16 @@ class Endpoint(Server):
                 continue
             said = f"{self.url} answered {response.status_code}: {self._without_key(response.text)[:200]}"
             if response.is_success:
-                self._has_answered, result = True, _parsed(response, call, said)
-                if isinstance(result, Answer) and (result.text or not result.finished):
-                    break
-            elif response.status_code not in (*_PASSING, 502, 503, 504) and _TOO_LONG.search(response.text):
+                self._has_answered = True
+                try:
+                    result = self._dialect.answer(response.json(), call)
+                except (AttributeError, LookupError, TypeError, ValueError):
+                    result = Unfinished(f"{said}, which is no chat completion")
+                if isinstance(result, Fault) and not isinstance(result, Unfinished):
+                    return result
+                if isinstance(result, Answer) and (result.text or result.tool_calls or not result.finished):
+                    return (self._cuts and self._cuts.check(body, result.prompt_tokens)) or result
+            elif response.status_code not in (*_PASSING, 502, 503, 504) and TOO_LONG.search(response.text):
                 return ContextFull(said)
             elif response.status_code in _PASSING or response.is_server_error:
                 result, wait = Fault(said), _retry_after(response, wait)
@@ -128,35 +135,17 @@ class Endpoint(Server):
                 raise PlanlensError(f"{said}. Check the model's name, and the address, which usually ends in /v1")
         return result
 
+    def _post(self, client: httpx.Client, call: Write) -> tuple[dict[str, Any], httpx.Response]:
+        """The request is sent again at once, for as long as the server names a field of ours that it does not take."""
+        url = self._url.copy_with(path=self._url.path.rstrip("/") + "/chat/completions")
+        while True:
+            body = self._dialect.body(call)
+            response = client.post(url, json=body)
+            if response.status_code not in (400, 422) or not self._dialect.learn(body, response.text):
+                return body, response
+
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "…") if self._key else text
-
-    def _turns(self, chat: Chat) -> list[dict[str, str]]:
-        turns: list[dict[str, str]] = []
-        for message in chat.messages:
-            role, text = "user" if message.role == "tool" else message.role, as_text(message)
-            previous = turns[-1]["role"] if turns else "system"
-            if self._alternate and turns and role == previous:
-                turns[-1]["content"] += f"\n\n{text}"
-                continue
-            if self._alternate and (previous, role) == ("system", "assistant"):
-                turns.append({"role": "user", "content": "…"})
-            turns.append({"role": role, "content": text})
-        return turns
-
-
-def _parsed(response: httpx.Response, call: Write, said: str) -> Answer | Fault:
-    try:
-        data = response.json()
-        choice, usage = data["choices"][0], data.get("usage") or {}
-        text, decoding = (choice["message"]["content"] or "").strip(), call.decoding
-        cut = replace(decoding, until=after_reasoning(decoding.until, False)).cut(text) if decoding.until else text
-        tokens = [
-            np.nan if usage.get(name) is None else float(usage[name]) for name in ("prompt_tokens", "completion_tokens")
-        ]
-    except (AttributeError, LookupError, TypeError, ValueError):
-        return Fault(f"{said}, which is no chat completion")
-    return Answer(tokens[0], tokens[1], cut, cut != text or choice.get("finish_reason") != "length")
 
 
 def _retry_after(response: httpx.Response, otherwise: float) -> float:

@@ -9,12 +9,12 @@ from typing import Any
 from planlens.agents.agent import PATIENCE, REMINDER, Agent, system_prompt
 from planlens.agents.calls import Answer, Choose, Fault, Listen, Player, Write
 from planlens.agents.context import PolicyContext, apply_policy, has_plan
-from planlens.agents.watching import Check
+from planlens.agents.watching import Check, guided
 from planlens.environments.base import Environment, Observation
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message, Span
 from planlens.episodes.grammar import ACTION_WRITTEN, find_command, find_thought
 from planlens.episodes.plans import GUARD_RESUME
-from planlens.episodes.turns import Turn
+from planlens.episodes.turns import Turn, reply_of
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
 from planlens.models.engine.decoding import Decoding
@@ -27,6 +27,8 @@ class _Crash(Fault):
 
 class Play:
     """`run()` gives the episode as a record of our format, with its outcome and a `log` of steps in `meta`."""
+
+    _reminder = REMINDER
 
     def __init__(self, agent: Agent, task: Environment, context: PolicyContext, listen: Listen | None) -> None:
         self._agent = agent
@@ -56,11 +58,13 @@ class Play:
             with contextlib.suppress(Exception):  # the episode is over, whatever happens here
                 self._task.close()
         meta = {"success": ending["outcome"] == "success", "guard_tokens": self._plan_tokens, "log": self._log}
-        messages = tuple(self._messages or [Message("user")])
-        return Episode("", messages, {**self._original.meta, **ending, **meta}).to_dict()
+        return self._record({**self._original.meta, **ending, **meta}).to_dict()
+
+    def _record(self, meta: dict[str, Any]) -> Episode:
+        return Episode("", tuple(self._messages or [Message("user")]), meta)
 
     def _steps(self) -> Player[str]:
-        with _crashes():
+        with crashes():
             seen = self._observe(self._task.reset(self._seed % 2**32))
             self._script = list(self._task.solution()) if self._mode == "expert" else []
         self._watch, meta = None, self._original.meta
@@ -78,13 +82,14 @@ class Play:
             if action is None:
                 if [line["readable"] for line in self._log[-PATIENCE:]] == [False] * PATIENCE:
                     return "unreadable"
-                seen = self._observe(Observation(REMINDER, choices=seen.choices))
+                seen = self._observe(Observation(self._reminder, choices=seen.choices))
             else:
-                with _crashes():
-                    seen = self._observe(self._task.step(action))
-                    self._log[-1] = dict(seen.info) | self._log[-1] | {"valid": bool(seen.valid)}
+                seen = self._carry_out(action)
+                self._log[-1] = dict(seen.info) | self._log[-1] | {"valid": bool(seen.valid)}
+                if seen.broken or self._original.rules:
+                    self._log[-1]["broken"] = [seen.broken] if isinstance(seen.broken, str) else list(seen.broken)
             if check.response == "guide" and not seen.done:
-                self._messages[-1] = _guided(self._messages[-1], check.guidance)
+                self._messages[-1] = guided(self._messages[-1], check.guidance)
         return "step_limit" if not seen.done else "success" if seen.success else "failure"
 
     def _turn(self, step: int, seen: Observation) -> Player[tuple[str | None, Check]]:
@@ -92,28 +97,35 @@ class Play:
         answers: list[Answer] = []
         checks: list[dict[str, Any]] = []
         check, extra = Check(step), 0.0
+        uncached = 0.0
         while not checks or check.response == "redo":
             if checks:
-                self._messages[-2:] = [_guided(self._messages[-2], check.guidance)]
+                self._messages[-2:] = [guided(self._messages[-2], check.guidance)]
             chat, line = yield from apply_policy(self._context, step, self._messages)
-            chat = replace(chat, messages=(*chat.messages[:-1], _guided(chat.messages[-1], self._whisper)))
+            chat = replace(chat, messages=(*chat.messages[:-1], guided(chat.messages[-1], self._whisper)))
             answers.append((yield from self._act(step, chat, seen.choices, len(answers))))
+            uncached += self._context._meter.uncached(self._server.units(chat), answers[-1].prompt_tokens)
             action, extra = self._say(answers[-1], seen.choices), extra + line["extra_tokens"]
             if self._watch:
-                reply = self._messages[-1].content
+                reply = reply_of(self._messages[-1])
                 check = yield from self._watch.checking(Turn(seen.text, reply, action or reply), answers[-1].state)
             checks.append(asdict(check))
             if check.response == "redo":
-                checks[-1]["discarded"] = self._messages[-1].content
+                checks[-1]["discarded"] = reply_of(self._messages[-1])
         self._whisper = (check.guidance or "") if check.response == "whisper" else ""
         line = {"step": step, "action": action, "readable": action is not None, **line}
         line |= {"extra_tokens": extra, "edited": answers[-1].edited}
         line["prompt_tokens"] = sum(answer.prompt_tokens for answer in answers)
+        line["uncached_tokens"] = uncached
         line["new_tokens"] = sum(answer.new_tokens for answer in answers)
         if self._watch:
             line |= {"seconds": sum(answer.seconds for answer in answers), "checks": checks}
         self._log.append(line)
         return action, check
+
+    def _carry_out(self, action: str) -> Observation:
+        with crashes():
+            return self._observe(self._task.step(action))
 
     def _observe(self, seen: Observation) -> Observation:
         if not isinstance(seen, Observation):
@@ -153,7 +165,8 @@ class Play:
         """Add the reply to the history, and give its action."""
         text = answer.text.strip()
         place = find_command(text, choices, answer.finished) if self._mode == "free" else (0, len(text))
-        message = Message("assistant", text, spans=(Span("action", *place),) if place else ())
+        spans = (Span("action", *place),) if place else ()
+        message = Message("assistant", text, spans=spans, reasoning=answer.reasoning)
         unplanned = self._guard_after is None and not has_plan(self._messages)
         if unplanned and (thought := find_thought(text)):
             message = replace(message, spans=(*message.spans, Span(PLAN, *thought)))
@@ -164,15 +177,8 @@ class Play:
         return action if action in choices else next((c for c in choices if c.lower() == action.lower()), action)
 
 
-def _guided(message: Message, guidance: str | None) -> Message:
-    if not guidance:
-        return message
-    text = f"{message.content}\n\n{guidance}"
-    return replace(message, content=text, spans=(*message.spans, Span("guidance", len(message.content), len(text))))
-
-
 @contextlib.contextmanager
-def _crashes() -> Iterator[None]:
+def crashes() -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -93,7 +93,7 @@ def resolve_policies(policies: Any, has_probe: bool) -> dict[str, Policy]:
     resolved: dict[str, Policy] = {}
     for item in [policies] if callable(policies) or isinstance(policies, Path) else policies:
         given = policies[item] if isinstance(policies, Mapping) else item
-        name = item if isinstance(item, str) else getattr(item, "__name__", "")
+        name = item if isinstance(item, str) else getattr(item, "__name__", getattr(item, "name", ""))
         policy = given if callable(given) else BUILT_IN.get(str(given))
         if policy is None and str(given).endswith(".json"):
             policy = load_policy(given)
@@ -103,7 +103,7 @@ def resolve_policies(policies: Any, has_probe: bool) -> dict[str, Policy]:
             raise PlanlensError(f"unknown policy {given!r}: use {', '.join(BUILT_IN)}, or a function")
         if name in ("", "<lambda>"):
             raise PlanlensError('name this policy by passing a dictionary: policies={"name": function}')
-        if name in resolved or BUILT_IN.get(name, policy) is not policy:
+        if name in resolved or (name in BUILT_IN and BUILT_IN[name] is not getattr(policy, "function", policy)):
             raise PlanlensError(f"the name {name!r} is taken by another policy: give each its own")
         if policy is probe_gated and not has_probe:
             raise PlanlensError("probe_gated needs a probe: give probe= or --probe (see docs/agents.md)")

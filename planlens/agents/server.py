@@ -22,6 +22,7 @@ class ModelServer(Server):
     def __init__(self, model: Model) -> None:
         self.model = model
         self.name = model.name
+        self.template = model.template
         self.session = Session(model)
 
     def provenance(self) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """What the agent's loop knows of a companion."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 from planlens.agents.calls import Listen, Server
+from planlens.episodes.episode import Message, Span
+from planlens.errors import PlanlensError
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Check:
     seconds: float = 0.0
 
 
+class Stopped(PlanlensError):
+    """A companion whose remedy is `stop` has ended the run."""
+
+
 @runtime_checkable
 class Watcher(Protocol):
     """A `Companion`."""
@@ -34,3 +40,10 @@ class Watcher(Protocol):
     def watch(self, task: str = "", *, task_type: str | None = None, model: Any = None, seed: int = 0) -> Any: ...
 
     def _listening(self, server: Server) -> Listen | None: ...
+
+
+def guided(message: Message, guidance: str | None) -> Message:
+    if not guidance:
+        return message
+    text = f"{message.content}\n\n{guidance}"
+    return replace(message, content=text, spans=(*message.spans, Span("guidance", len(message.content), len(text))))

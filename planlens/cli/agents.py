@@ -22,9 +22,11 @@ from planlens.cli.shared import (
 from planlens.episodes.decode import read_text
 from planlens.errors import PlanlensError
 
-Env = Annotated[Text, Option(help="errand (the default), alfworld, hotpotqa, or FILE.py:FUNCTION that gives tasks.")]
+Env = Annotated[
+    Text, Option(help="errand (the default), mailroom, alfworld, hotpotqa, or FILE.py:FUNCTION that gives tasks.")
+]
 Data = Annotated[Path | None, Option(help="ALFWorld's folder of games, or a HotpotQA file.")]
-Limit = Annotated[int | None, Option(min=1, help="Only this many tasks. By default 30 errands, or all.")]
+Limit = Annotated[int | None, Option(min=1, help="Only this many tasks. By default 30 generated ones, or all.")]
 Skip = Annotated[int, Option(min=0, help="Leave out the first tasks, such as those that trained a probe.")]
 Runs = Annotated[int, Option(min=1, help="Episodes of each task.")]
 Seed = Annotated[int, Option(help="Seeds the environments and the sampling.")]
@@ -91,6 +93,9 @@ def stress(
         Text, Option(help="Names such as none,naive,masking,summary, FILE.py:FUNCTION, or an audit's policy.json.")
     ] = None,
     budgets: Annotated[str, Option(help="Messages, such as 2,4,8, or tokens, such as 500tokens.")] = "4",
+    block: Annotated[int, Option(min=1, help="Compact only at every so many steps, so that a prefix cache holds.")] = 1,
+    cached_price: Annotated[float, Option(min=0, max=1, help="What a cached token costs, where others cost 1.")] = 0.1,
+    rule: Annotated[list[str] | None, Option(help="Text that must stay in the prompt. Repeat it for more.")] = None,
     probe: Annotated[Path | None, Option(help="The gate's probe. It adds probe_gated and timer.")] = None,
     pilot: Annotated[
         int, Option(min=0, help="Set the gate's threshold on this many first tasks, kept out of the test.")
@@ -110,6 +115,10 @@ def stress(
 ) -> None:
     """Compare context policies: live on tasks, or offline on the transcripts given."""
     names = policies and [imported(name) if ":" in name else name.strip() for name in policies.split(",")]
+    if block > 1:
+        if not names:
+            raise PlanlensError("--block needs --policies, such as naive,masking")
+        names = [name if name == "none" else pl.get_policy(name, block=block) for name in names]
     options: dict[str, Any] = {
         "policies": names,
         "budgets": budgets,
@@ -139,6 +148,7 @@ def stress(
         player = agent_from(model, agent)
     if dry_run:
         return _print_cost(pl.dry_run_stress(player, subjects, pilot=pilots or None, **options))
+    options |= {"rules": rule, "cached_price": cached_price}
     print(
         pl.stress(player, subjects, pilot=pilots or None, rate=rate, seed=seed, out=out, overwrite=overwrite, **options)
     )
@@ -152,10 +162,14 @@ def tasks_from(
         raise PlanlensError("--data goes with --env alfworld or --env hotpotqa")
     if env in (None, "errand"):
         return pl.errand_tasks((limit or 30) + pilot, start=skip)
+    if env == "mailroom":
+        return pl.mailroom_tasks((limit or 30) + pilot, start=skip)
     if env == "hotpotqa" and data is None:
         raise PlanlensError("give the questions with --data: hotpot_dev_distractor_v1.json, from hotpotqa.github.io")
     if env not in ("alfworld", "hotpotqa") and ":" not in str(env):
-        raise PlanlensError(f"unknown environment {env!r}: use errand, alfworld, hotpotqa or FILE.py:FUNCTION")
+        raise PlanlensError(
+            f"unknown environment {env!r}: use errand, mailroom, alfworld, hotpotqa or FILE.py:FUNCTION"
+        )
     tasks = pl.alfworld_tasks(data) if env == "alfworld" else pl.hotpotqa_tasks(data) if data else imported(str(env))()
     return list(tasks)[skip:][: limit and limit + pilot]
 

@@ -1,15 +1,16 @@
 """From verdicts to alarms, and from alarms to interventions."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from planlens.agents.calls import Fault, Listen, Player, Server, drive
+from planlens.agents.native import Conversation
 from planlens.agents.server import ModelServer, server_of
-from planlens.agents.watching import Check
+from planlens.agents.watching import Check, Stopped, guided
 from planlens.companion.llm import LLMMonitor
 from planlens.companion.monitors import parts_of
 from planlens.companion.probe import ProbeMonitor
@@ -24,7 +25,8 @@ from planlens.companion.verdict import (
     MonitorContext,
     Verdict,
 )
-from planlens.episodes.turns import Turn, action_in
+from planlens.episodes.episode import Episode, Message
+from planlens.episodes.turns import Turn, action_in, turns_of
 from planlens.errors import PlanlensError, warn
 
 MODES, REMEDIES = ("whisper", "surface", "autonomous"), ("guide", "redo", "stop")
@@ -119,12 +121,50 @@ class Watch:
         self.log: list[Check] = []
         self._turns: list[Turn] = []
         self._hits, self._quiet_until = 0, -1
+        self._seen = 0  # the steps that `compact` has looked at
+        self._latest: Check | None = None  # its check of the last of them
+        self._lasting: dict[int, Check] = {}  # by step, the checks whose response stays in the history
 
     def check(self, reply: str | None, observation: str = "", *, action: str | None = None, state: Any = None) -> Check:
         """Look at the agent's `reply` to `observation`, before its action is carried out. It never raises."""
         reply = str(reply or "")
         turn = Turn(str(observation or ""), reply, action_in(reply) if action is None else str(action))
         return next(drive([self.checking(turn, state)], None, 1))
+
+    def compact(self, messages: Iterable[Any]) -> list[Any]:
+        """Look at the steps that are new in your agent's whole history, and give the messages to send next.
+
+        They come back as the same type, with any guidance in them. Under the remedy `stop` it raises `PlanlensError`.
+        """
+        conversation = Conversation(messages)
+        return conversation.like_the_originals(self._steered(conversation.messages, conversation.messages))
+
+    def _steered(self, history: list[Message], shown: list[Message]) -> list[Message]:
+        """`shown` is what a policy has left of the history."""
+        episode = Episode("history", tuple(history))
+        self._task = self._task or episode.task
+        for turn in turns_of(episode)[self._seen :]:
+            self._latest = next(drive([self.checking(turn, None)], None, 1))
+            if self._latest.response in ("guide", "redo"):
+                self._lasting[self._seen] = self._latest
+            self._seen += 1
+        if self._latest and self._latest.response == "stop":
+            raise Stopped(f"The companion stopped this run: {self._latest.reason}")
+        starts = [*episode.steps, len(history)]
+        changed: dict[int, Message | None] = {}
+        for step, check in self._lasting.items():
+            if step + 1 >= len(starts):
+                continue
+            last = starts[step + 1] - 1
+            if check.response == "redo":  # the step has been carried out, so it can only be left out of the prompt
+                own = [i for i in range(starts[step], last + 1) if i == starts[step] or history[i].role == "tool"]
+                changed |= dict.fromkeys(map(id, (history[index] for index in own if len(own) > 1)))
+                changed |= dict.fromkeys(map(id, history[starts[step] : last + 1] if len(own) == 1 else ()))
+                last = next(i for i in range(last, -1, -1) if changed.get(id(history[i]), True))
+            changed[id(history[last])] = guided(changed.get(id(history[last])) or history[last], check.guidance)
+        shown = list(filter(None, (changed.get(id(message), message) for message in shown)))
+        whisper = self._latest.guidance if self._latest and self._latest.response == "whisper" else None
+        return [*shown[:-1], guided(shown[-1], whisper)]
 
     def checking(self, turn: Turn, state: np.ndarray | None) -> Player[Check]:
         self._turns.append(turn)

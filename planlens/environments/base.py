@@ -14,7 +14,7 @@ class Observation:
 
     `success` counts once `done`. `choices` are the admissible commands, if they can be listed.
     `valid` is False where the action meant nothing here. The plain values in `info` become columns of the
-    table of steps, and `info["correct"]` gives the per-step accuracy.
+    table of steps, and `info["correct"]` gives the per-step accuracy. `broken` names the rules that the action broke.
     """
 
     text: str
@@ -23,12 +23,14 @@ class Observation:
     choices: Sequence[str] = ()
     valid: bool = True
     info: Mapping[str, Any] = field(default_factory=dict)
+    broken: Sequence[str] = ()
 
 
 class Environment(ABC):
     """One task. Subclass it, set `id`, and write `reset` and `step`.
 
     Each episode plays a deep copy, so open files, processes and connections in `reset`.
+    To offer tools, set `tools` and write `call`. `step` then gets the replies that call no tool.
     """
 
     id: str
@@ -37,6 +39,8 @@ class Environment(ABC):
     plan: str | None = None  # given to the agent as its own reply to the guard, in place of one that it writes
     guard_after: int | None = 2  # the agent's default here
     mode: str = "free"  # the agent's default here
+    tools: Sequence[Mapping[str, Any]] = ()  # their JSON schemas, in OpenAI's or Anthropic's form
+    rules: Mapping[str, str] = {}  # by name, each as the prompt words it; an `Observation` says which were broken
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({getattr(self, 'id', None)!r})"
@@ -48,6 +52,10 @@ class Environment(ABC):
     @abstractmethod
     def step(self, action: str) -> Observation:
         """Take one action."""
+
+    def call(self, name: str, arguments: Mapping[str, Any]) -> Observation:
+        """Carry out one call of a tool. Its arguments have been checked against the tool's schema."""
+        raise NotImplementedError("an environment that sets tools needs a method call(name, arguments)")
 
     def solution(self) -> Sequence[str]:
         """Actions that win from the start, for an agent in `expert` mode. It is called after `reset`."""

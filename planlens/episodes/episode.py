@@ -25,6 +25,8 @@ from planlens.errors import PlanlensError
 
 PLAN, GUARD, SETUP, REVISION = "plan", "guard", "setup", "revision"
 
+STYLE = "planlens_style"  # in an episode's meta: how a template showed its tools while it was played
+
 _SPELLINGS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "environment"),

@@ -34,6 +34,10 @@ def action_of(message: Message) -> str:
     return "\n".join(calls) or action_in(message.content)
 
 
+def reply_of(message: Message) -> str:
+    return "\n".join(filter(None, [message.content, action_of(message) if message.tool_calls else ""]))
+
+
 def turns_of(episode: Episode) -> list[Turn]:
     turns: list[Turn] = []
     start = 0
@@ -42,9 +46,7 @@ def turns_of(episode: Episode) -> list[Turn]:
             m.content for m in episode.messages[start:index] if m.role in ("user", "tool") and "guard" not in m.tags
         ]
         message, start = episode.messages[index], index + 1
-        action = action_of(message)
-        reply = "\n".join(filter(None, [message.content, action if message.tool_calls else ""]))
-        turns.append(Turn("\n".join(told if turns else told[-1:]), reply, action))
+        turns.append(Turn("\n".join(told if turns else told[-1:]), reply_of(message), action_of(message)))
     return turns
 
 

@@ -13,7 +13,7 @@ import jinja2
 import numpy as np
 
 from planlens.episodes.calls import map_strings
-from planlens.episodes.episode import Episode, Message
+from planlens.episodes.episode import STYLE, Episode, Message
 from planlens.episodes.grammar import CLOSE_THINK, OPEN_THINK, answer_of
 from planlens.errors import PlanlensError
 from planlens.hashing import digest
@@ -105,13 +105,39 @@ class Template:
         calls = [call["function"] for message in episode.messages for call in message.tool_calls]
         if not (calls or episode.tools or any(m.role == "tool" for m in episode.messages)):
             return native
+        played = episode.meta.get(STYLE)
+        if isinstance(played, Mapping) and played.get("template") == digest(self.source):
+            return Style(keep_reasoning, bool(played.get("tools_as_text")), bool(played.get("short_ids")))
         for style in (native, replace(native, short_ids=True)):
             with contextlib.suppress(PlanlensError):
                 if self._shows_tools(episode, calls, style):
                     return style
         return replace(native, tools_as_text=True)
 
+    def styled(self, chat: Chat) -> Chat:
+        """The chat in the style that its own messages call for."""
+        episode = Episode("chat", chat.messages, tools=chat.tools)
+        return replace(chat, style=self.style(episode, chat.style.keep_reasoning))
+
+    def style_to_play(self, tools: Sequence[Mapping[str, Any]], keep_reasoning: bool) -> Style:
+        """For an episode with these tools, of which nothing has been written yet."""
+        sample = _sample_calls(tools[0]["function"]["name"], 1)
+        return self.style(Episode("sample", sample, tools=tuple(tools)), keep_reasoning)
+
+    def record_of(self, style: Style) -> dict[str, Any]:
+        """What an episode keeps under `STYLE`, so that this template replays it as it was played."""
+        return {"template": digest(self.source), "tools_as_text": style.tools_as_text, "short_ids": style.short_ids}
+
+    def shows_parallel_calls(self, style: Style) -> bool:
+        """Llama 3.1's template refuses a second call in a turn, and gpt-oss's leaves it out."""
+        try:
+            return "argument1" in self.render(Chat(_sample_calls("tool", 2), (), style))
+        except PlanlensError:
+            return False
+
     def _shows_tools(self, episode: Episode, calls: list[Any], style: Style) -> bool:
+        if any(len(message.tool_calls) > 1 for message in episode.messages) and not self.shows_parallel_calls(style):
+            return False
         *earlier, last = episode.messages
         messages, reply = (tuple(earlier), last) if last.role == "assistant" else (episode.messages, None)
         text = self.render(Chat(messages, episode.tools, style), reply)
@@ -256,6 +282,14 @@ class Template:
             raise PlanlensError(
                 f"the chat template refused the conversation ({error}): mend the turns or give another template"
             ) from None
+
+
+def _sample_calls(name: str, count: int) -> tuple[Message, ...]:
+    calls = [
+        {"id": f"call{i:05}", "function": {"name": name, "arguments": {"a": f"argument{i}"}}} for i in range(count)
+    ]
+    results = [Message("tool", f"result{i}", tool_call_id=f"call{i:05}", name=name) for i in range(count)]
+    return Message("user", "Go on."), Message("assistant", tool_calls=tuple(calls)), *results
 
 
 def as_text(message: Message) -> str:

@@ -12,13 +12,17 @@ import pandas as pd
 
 from planlens import stats
 from planlens.agents.agent import Agent, settings
+from planlens.agents.calls import Server
 from planlens.agents.outcomes import ERRORS
+from planlens.agents.own_loop import is_loop
+from planlens.agents.portable import Counter
 from planlens.agents.server import server_of
 from planlens.analyses.companions import judge as judging
 from planlens.analyses.stress.experiment import AgentLike, record
+from planlens.analyses.stress.own import OwnLoop
 from planlens.companion.monitors import RandomMonitor
 from planlens.companion.watch import Companion
-from planlens.environments.base import Environment, checked_tasks
+from planlens.environments.base import checked_tasks
 from planlens.episodes.episode import Episode
 from planlens.episodes.turns import jaccard, times_before, turns_of
 from planlens.errors import PlanlensError
@@ -127,7 +131,7 @@ class CompanionComparison(Result):
 @guarding_inputs()
 def compare_companions(
     agent: AgentLike,
-    tasks: Iterable[Environment],
+    tasks: Iterable[Any],
     companions: Mapping[str, Companion],
     *,
     random_like: str | None = None,
@@ -142,6 +146,7 @@ def compare_companions(
     """Play the tasks with no companion, and under each of `companions`, with the same seeds.
 
     Args:
+        agent: As in `stress`. The policy that your own function is handed adds each companion's guidance.
         random_like: The name of an arm. It adds `random`, which intervenes in the same mode and as often, at random
             steps.
         judge: A model that rates each run from 0 to 10. Its ratings count only if it tells the tasks' solutions from
@@ -153,14 +158,23 @@ def compare_companions(
             'give {"name": Companion(…)}, with names other than none and random, one of which may be random_like'
         )
     Folder(out, CompanionComparison._kind, overwrite).check()
-    agent = agent if isinstance(agent, Agent) else Agent(agent)
-    tasks = checked_tasks(tasks)
-    server = server_of(agent.model)
+    player: Agent | OwnLoop
+    if is_loop(agent):
+        if judge is not None:
+            raise PlanlensError("a judge is tested on the tasks' solutions, which your own loop lacks: leave it out")
+        player = OwnLoop(agent)  # type: ignore[arg-type]
+        server: Server = Counter()
+        tasks = list(tasks)
+    else:
+        player = agent if isinstance(agent, Agent) else Agent(agent)
+        tasks = checked_tasks(tasks)
+        server = server_of(player.model)
+        player = replace(player, model=server)
 
     def played(name: str, companion: Companion, *apart: object) -> list[Episode]:
         folder = None if out is None else Path(out, "-".join([name, *map(str, apart)]))
         server.end_step()  # no arm starts with another's keys and values
-        watched = replace(agent, model=server, companion=companion)
+        watched = replace(player, companion=companion)
         return record(
             watched,
             tasks,
@@ -182,15 +196,14 @@ def compare_companions(
         episodes[RANDOM] = played(RANDOM, control, digest(rate)[:6])
     outcomes = pd.DataFrame([_outcome(name, episode) for name, some in episodes.items() for episode in some])
     verdict = None
-    if judge is not None:
-        rater = server if judge is agent.model else server_of(judge)
-        verdict = judging.validate(rater, tasks, agent.max_steps, batch_size, seed)
+    if judge is not None and isinstance(player, Agent):
+        rater = server if judge is getattr(agent, "model", agent) else server_of(judge)
+        verdict = judging.validate(rater, tasks, player.max_steps, batch_size, seed)
         if verdict["passed"]:
             rated = judging.ratings(rater, [episode for some in episodes.values() for episode in some], batch_size)
             outcomes["quality"] = pd.Series(rated).mask(outcomes["success"].isna())
-    provenance = server.provenance() | {
-        "settings": settings(agent) | {"arms": list(episodes), "runs": runs, "seed": seed}
-    }
+    own = settings(player) if isinstance(player, Agent) else {}
+    provenance = server.provenance() | {"settings": own | {"arms": list(episodes), "runs": runs, "seed": seed}}
     return CompanionComparison(outcomes, episodes, verdict, seed, provenance)._saved(out, overwrite)
 
 
@@ -214,7 +227,7 @@ def _outcome(arm: str, episode: Episode) -> dict[str, Any]:
         "unknown": sum(check["status"] == "UNKNOWN" for check in checks),
         "interventions": sum(check["response"] in _ACTED for check in checks),
         "tokens": np.array([[line["prompt_tokens"], line["new_tokens"]] for line in meta["log"]], float).sum(),
-        "seconds": sum(line["seconds"] for line in meta["log"]),
+        "seconds": np.array([line["seconds"] for line in meta["log"]], float).sum(),
         "monitor_tokens": np.array([check["tokens"] for check in checks], float).sum(),
         "monitor_seconds": sum(check["seconds"] for check in checks),
     }

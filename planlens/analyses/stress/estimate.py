@@ -10,6 +10,7 @@ import pandas as pd
 
 from planlens.agents.agent import Agent
 from planlens.agents.calls import Answer, Choose, Fault, Read, Server, Write, drive
+from planlens.agents.own_loop import is_loop
 from planlens.agents.policies import Policies
 from planlens.agents.server import ModelServer
 from planlens.analyses.stress.experiment import AgentLike, Budgets, Experiment, Tasks
@@ -43,6 +44,8 @@ def dry_run_stress(
     A few tasks are played with random commands, the longest replies allowed and a gate that always fires,
     and the counts are scaled up. `calls` are an endpoint's requests, and `requests` NDIF's. A companion is left out.
     """
+    if is_loop(agent):
+        raise PlanlensError("your own function cannot be rehearsed without its model: run stress on a few tasks")
     if isinstance(agent, Agent):
         agent = replace(agent, companion=None)
     experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, 0, keep_reasoning)

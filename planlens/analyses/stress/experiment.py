@@ -6,12 +6,18 @@ from typing import Any
 
 from planlens.agents.agent import Agent, settings
 from planlens.agents.calls import Server
+from planlens.agents.endpoint import Endpoint
+from planlens.agents.native import is_langchain_object
+from planlens.agents.own_loop import Loop, is_loop
 from planlens.agents.policies import Policies, none, resolve_policies
+from planlens.agents.portable import Counter
+from planlens.agents.rules import Given, Rules
 from planlens.agents.server import ModelServer, server_of
 from planlens.analyses.stress.journal import Journal
 from planlens.analyses.stress.live import agent_server, live_subjects
 from planlens.analyses.stress.offline import recorded_subjects
-from planlens.analyses.stress.results import KINDS, Record, Stress
+from planlens.analyses.stress.own import ROUGH_TOKENS, OwnLoop, own_subjects
+from planlens.analyses.stress.results import CACHED_PRICE, KINDS, Record, Stress
 from planlens.analyses.stress.sweep import Sweep
 from planlens.environments.base import Environment, checked_tasks
 from planlens.episodes.episode import Episode
@@ -26,8 +32,8 @@ from planlens.probes.probe import Probe
 from planlens.prompts.template import Style
 from planlens.storage.folder import Folder, Kind
 
-AgentLike = Agent | Server | ModelLike
-Tasks = Environment | Iterable[Environment] | Source
+AgentLike = Agent | Server | ModelLike | Loop | OwnLoop
+Tasks = Environment | Iterable[Any] | Source
 Budgets = int | str | Sequence[int | str]
 
 
@@ -44,17 +50,30 @@ class Experiment:
         guard_after: int | None = None,
         seed: int = 0,
         keep_reasoning: bool = False,
+        tokenizer: Any = None,
     ) -> None:
         if isinstance(tasks, Iterable) and not isinstance(tasks, str | Mapping | list):
             tasks = list(tasks)
-        self.is_live = isinstance(tasks[0] if isinstance(tasks, list) and tasks else tasks, Environment) or tasks == []
+        self.is_live = isinstance(agent, OwnLoop) or is_loop(agent)
+        self.is_live |= isinstance(tasks[0] if isinstance(tasks, list) and tasks else tasks, Environment) or tasks == []
         chosen = {"test": "live" if self.is_live else "offline", "seed": seed, "keep_reasoning": keep_reasoning or None}
         self._provenance: Record = {"settings": chosen}
+        if tokenizer is not None and not (isinstance(agent, OwnLoop) or is_loop(agent)):
+            raise PlanlensError("tokenizer is for your own loop: give it to load_model or to the Endpoint")
         if self.is_live:
             if plan is not None or guard_after is not None:
                 raise PlanlensError(
                     "plan and guard_after are for transcripts: for live tasks, set the Agent's guard_after"
                 )
+            if isinstance(agent, OwnLoop) or is_loop(agent):
+                if pilot is not None or keep_reasoning:
+                    raise PlanlensError("pilot and keep_reasoning need planlens's own agent: leave them out")
+                loop = agent if isinstance(agent, OwnLoop) else OwnLoop(agent)
+                self.server: Server = Counter(tokenizer)
+                self.subjects = own_subjects(loop, tasks, runs, seed)
+                self.pilots = []
+                self._provenance["notes"] = [ROUGH_TOKENS] if tokenizer is None else []
+                return
             agent = agent if isinstance(agent, Agent) else Agent(agent)
             self.server = agent_server(agent)
             if keep_reasoning and not isinstance(self.server, ModelServer):
@@ -81,12 +100,20 @@ class Experiment:
         self._provenance["notes"] = prompts.notes
 
     def sweep(
-        self, policies: Policies, budgets: Budgets, probe: Any = None, threshold: float | None = None, rate: float = 0.3
+        self,
+        policies: Policies,
+        budgets: Budgets,
+        probe: Any = None,
+        threshold: float | None = None,
+        rate: float = 0.3,
+        rules: Given = None,
     ) -> Sweep:
-        named = resolve_policies(policies, probe is not None)
+        named = resolve_policies(_from_langchain(policies), probe is not None)
+        listed = Rules.of(rules)
+        self._provenance["settings"] |= {"rules": dict(listed.texts)} if listed.texts else {}
         if not self.is_live:  # every change is measured from the whole context
             named = {"none": none} | named
-        return Sweep(self.server, named, budgets, probe, self.pilots, threshold, rate)
+        return Sweep(self.server, named, budgets, probe, self.pilots, threshold, rate, listed)
 
     def folder(self, out: PathLike | None, overwrite: bool, page: Kind | None = None) -> Folder:
         """`page` is the analysis whose tables and page go there, if it is not the stress test."""
@@ -94,11 +121,16 @@ class Experiment:
         kind = replace(kind, outputs=kind.outputs + page.outputs) if page else kind
         return Folder(out, kind, overwrite).check()
 
-    def run(self, sweep: Sweep, folder: Folder, batch_size: int, progress: bool) -> Stress:
+    def run(
+        self, sweep: Sweep, folder: Folder, batch_size: int, progress: bool, cached_price: float = CACHED_PRICE
+    ) -> Stress:
         journal = Journal(folder, self.server, batch_size, progress)
         name = folder.kind.journals[0]
-        provenance = self.server.provenance() | self._provenance
+        provenance = self.server.provenance() | self._provenance | {"cached_price": cached_price}
         sweep.run(journal, name, self.subjects, provenance)
+        if isinstance(self.server, Endpoint) and self.server.sampling:
+            provenance["sampling"] = self.server.sampling
+            folder.write_manifest({"complete": True, "provenance": provenance})
         result = Stress(journal.records(name), provenance)
         thinking = [e for e in result.episodes if e.steps and any(CLOSE_THINK in m.content for m in e.messages)]
         if thinking and isinstance(self.server, ModelServer) and not provenance["settings"]["keep_reasoning"]:
@@ -107,10 +139,21 @@ class Experiment:
         return result
 
 
+def _from_langchain(policies: Any) -> Any:
+    """The same policies, with LangChain's middleware and trimmers wrapped. Nothing else imports LangChain."""
+    if is_langchain_object(policies):
+        from planlens.integrations.langchain import PolicyMiddleware, as_policy
+
+        return policies.policy if isinstance(policies, PolicyMiddleware) else as_policy(policies)
+    if isinstance(policies, Mapping):
+        return {name: _from_langchain(policy) for name, policy in policies.items()}
+    return [_from_langchain(policy) for policy in policies] if isinstance(policies, list | tuple) else policies
+
+
 @guarding_inputs()
 def record(
     agent: AgentLike,
-    tasks: Environment | Iterable[Environment],
+    tasks: Environment | Iterable[Any],
     *,
     runs: int = 1,
     seed: int = 0,
@@ -123,7 +166,9 @@ def record(
 
     With `out`, they go to `out/episodes.jsonl` as they end, and a stopped run resumes from there.
     """
-    experiment = Experiment(agent, checked_tasks(tasks), runs=runs, seed=seed)
+    experiment = Experiment(
+        agent, tasks if isinstance(agent, OwnLoop) or is_loop(agent) else checked_tasks(tasks), runs=runs, seed=seed
+    )
     result = experiment.run(experiment.sweep("none", 1), experiment.folder(out, overwrite), batch_size, progress)
     for note in result.faults:
         warn(note)
@@ -145,6 +190,9 @@ def stress(
     plan: PlanChoice = None,
     guard_after: int | None = None,
     keep_reasoning: bool = False,
+    rules: Given = None,
+    cached_price: float = CACHED_PRICE,
+    tokenizer: Any = None,
     seed: int = 0,
     out: PathLike | None = None,
     batch_size: int = 16,
@@ -156,10 +204,12 @@ def stress(
     Given transcripts, it is the offline test: each recorded action is scored after the context that each policy leaves.
 
     Args:
-        agent: An `Agent`, or a model.
-        tasks: Environments, or anything that `read_episodes` takes.
+        agent: An `Agent`, a model, or a function `play(task, policy)` that plays one task with your own code. It calls
+            `policy.compact(messages)` before each request, and returns whether the task was solved.
+        tasks: Environments, or anything that `read_episodes` takes. For your own function, any values.
         policies: Names, functions, or a dictionary of either. By default `none`, `naive`, `plan_protected` and
-            `plan_evicted`, and with a probe `probe_gated` and `timer`. Also `masking` and `summary`.
+            `plan_evicted`, and with a probe `probe_gated` and `timer`. Also `masking` and `summary`, what
+            `get_policy` gives, derived policies, and LangChain's middleware and `trim_messages(…)`.
         budgets: One or several: a number of messages, or a text such as `"500 tokens"`.
         probe: The gate's probe, or its file. It needs `pilot` or `threshold`.
         pilot: Separate tasks, on which the threshold is set for each budget so that the gate fires at `rate`.
@@ -168,13 +218,20 @@ def stress(
         runs: Episodes of each task under each policy.
         plan, guard_after: For transcripts, as in `replay`.
         keep_reasoning: Keep earlier reasoning that the chat template would drop.
+        rules: Texts that must stay in the prompt, or a dictionary that names them. So is text tagged `rule`.
+        cached_price: What a cached token of a prompt costs, where any other token costs 1.
+        tokenizer: For your own function: the model's tokenizer or its name, without which tokens are estimated.
         out: A folder for the episodes, tables and report. A stopped run resumes from it.
         batch_size: Episodes under way at once.
     """
-    experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, seed, keep_reasoning)
-    sweep = experiment.sweep(policies, budgets, probe, threshold, rate)
+    if not 0 <= cached_price <= 1:
+        raise PlanlensError("cached_price is a share of the full price, from 0 to 1")
+    experiment = Experiment(agent, tasks, pilot, runs, plan, guard_after, seed, keep_reasoning, tokenizer)
+    sweep = experiment.sweep(policies, budgets, probe, threshold, rate, rules)
     folder = experiment.folder(out, overwrite)
-    result = experiment.run(sweep, folder, batch_size, progress)
-    for note in result.notes[len(result.provenance.get("notes", ())) :]:  # the prompts have warned of their own
+    result = experiment.run(sweep, folder, batch_size, progress, cached_price)
+    for note in result.notes[
+        0 if is_loop(agent) else len(result.provenance.get("notes", ())) :
+    ]:  # the prompts have warned of their own
         warn(note)
     return result._write(folder)

@@ -2,18 +2,22 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from planlens.agents.agent import Agent
 from planlens.agents.calls import Answer, Player, Server
 from planlens.agents.context import Arm, PolicyContext, leaves_the_same
+from planlens.agents.endpoint import Endpoint
 from planlens.agents.loop import Play
 from planlens.agents.server import ModelServer, server_of
+from planlens.agents.tool_loop import ToolPlay
 from planlens.analyses.stress.results import Record
 from planlens.analyses.stress.sweep import Subject
 from planlens.environments.base import Environment, checked_tasks
 from planlens.episodes.episode import Episode, Message
 from planlens.episodes.grammar import CLOSE_THINK, find_command, opens_thought
+from planlens.episodes.readers.blocks import tool_definitions
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import derive_seed, digest
 from planlens.prompts.step import StepPrompt
@@ -41,16 +45,24 @@ def live_subjects(agent: Agent, server: Server, tasks: Any, runs: int, seed: int
     listen = functools.cache(lambda: agent.companion._listening(server) if agent.companion else None)
 
     def play(task: Environment, seed: int, server: Server, arm: Arm) -> Player[Record]:
-        return Play(agent, task, PolicyContext(server, arm, seed, Chat((), style=style)), listen()).run()
+        context = PolicyContext(server, replace(arm, rules=arm.rules.beside(task.rules)), seed, frame(task))
+        return (ToolPlay if task.tools else Play)(agent, task, context, listen()).run()
 
-    def check(seed: int, server: Server, arm: Arm, record: Record) -> Player[bool]:
-        context = PolicyContext(server, arm, seed, Chat((), style=style))
+    def frame(task: Environment) -> Chat:
+        tools = tool_definitions(list(task.tools))
+        if tools and isinstance(server, ModelServer):
+            return Chat((), tools, server.model.template.style_to_play(tools, style.keep_reasoning))
+        return Chat((), tools, style)
+
+    def check(task: Environment, seed: int, server: Server, arm: Arm, record: Record) -> Player[bool]:
+        context = PolicyContext(server, arm, seed, frame(task))
         return leaves_the_same(context, Episode(record["id"], record["messages"]), record["meta"]["log"])
 
     subjects = []
     for task in found:
         known = Identity(task)
         described = [task.id, task.instructions, dict(task.meta), task.plan, task.guard_after, task.mode]
+        described += [list(task.tools), dict(task.rules)] if task.tools or task.rules else []
         for run in range(runs):
             subject = Subject(
                 id=f"{task.id}, run {run}" if run else task.id,
@@ -58,8 +70,8 @@ def live_subjects(agent: Agent, server: Server, tasks: Any, runs: int, seed: int
                 key=digest(*described, known.description),
                 fields={"environment": task.id, "run": run},
                 play=functools.partial(play, task, derive_seed(seed, task.id, run)),
-                check=functools.partial(check, derive_seed(seed, task.id, run)),
-                is_outdated=functools.partial(_is_outdated, server, (agent.mode or task.mode) == "choice"),
+                check=functools.partial(check, task, derive_seed(seed, task.id, run)),
+                is_outdated=functools.partial(_is_outdated, server, agent, (agent.mode or task.mode) == "choice"),
                 inside=digest(known.inside, companion.inside) if known.inside or companion.inside else None,
                 unseen=known.unseen or companion.unseen,
             )
@@ -67,8 +79,13 @@ def live_subjects(agent: Agent, server: Server, tasks: Any, runs: int, seed: int
     return subjects
 
 
-def _is_outdated(server: Server, chooses: bool, record: Record) -> bool:
-    """The first release chose commands without the template's opening of a reply, and read fewer action labels."""
+def _is_outdated(server: Server, agent: Agent, chooses: bool, record: Record) -> bool:
+    """The first release chose commands without the template's opening of a reply, and read fewer action labels.
+
+    It also let an endpoint narrow the distribution that it sampled from.
+    """
+    if isinstance(server, Endpoint) and agent.temperature:
+        return True
     if chooses and isinstance(server, ModelServer):
         prompt = StepPrompt(server.model.template, Chat((Message("user", "Go on."),)))
         return prompt._opening.strip() != (CLOSE_THINK if opens_thought(prompt.text) else "")

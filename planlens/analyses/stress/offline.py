@@ -44,6 +44,7 @@ def _scored(steps: list[StepPrompt], seed: int, server: Server, arm: Arm) -> Pla
             line |= done
             answer = yield Score(chat=chat, edits=tuple(context._edits), is_step=True, step=step)
             line |= {name: getattr(answer, name) for name in ("prompt_tokens", "new_tokens", "logprob", "edited")}
+            line["uncached_tokens"] = context._meter.uncached(server.units(chat), answer.prompt_tokens)
         except ContextFull:
             line["context_full"] = True
         log.append(line)

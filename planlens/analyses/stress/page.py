@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from planlens.analyses.stress.results import CACHED_PRICE
 from planlens.report.page import Report
 from planlens.report.plots import COLOURS, MARKERS, as_label, draw_band, new_axes, panels
 from planlens.storage.activations import column
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from planlens.analyses.stress.results import Stress
 
 _LABELS = {"success": "Success", "delta_logprob": "Change in log-probability (nats a step)"}
+_COSTS = (
+    "Uncached tokens are those that a prompt does not share with the start of the prompt before, and the replies. "
+    "cost counts those at 1 and the others at {}."
+)
 _ARM = ["policy", "budget"]
 
 
@@ -45,8 +50,15 @@ def fill_stress_report(report: Report, result: "Stress") -> None:
             "Bars are 95% intervals over tasks. Tokens count every prompt whole, the gate's and the summary's too."
         )
         report.figure("stress", plot_stress(summary, panels(1, 7)[0]), caption)
+    price = provenance.get("cached_price", CACHED_PRICE)
     split = list(summary).index("reinjections") + 1
-    report.table(summary.iloc[:, :split], "Means over tasks; tokens and re-injections are per episode.")
+    report.table(
+        summary.iloc[:, :split],
+        f"Means over tasks; tokens, cost and re-injections are per episode. {_COSTS.format(price)}",
+    )
+    if len(result.rules):
+        caption = "Rules: the share of steps at which each was still in the prompt, and of episodes that broke it."
+        report.table(result.rules.dropna(axis=1, how="all"), caption, folded=len(result.rules) > 24)
     for against, rows in result.tables["comparisons"].groupby("against", sort=False):
         report.heading(f"Each policy minus {against}")
         caption = "A two-sided sign-flip test on task means. p_holm is corrected for the rows of this table."

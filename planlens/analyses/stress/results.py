@@ -12,7 +12,8 @@ from sklearn.metrics import roc_auc_score
 
 from planlens import stats
 from planlens.agents.outcomes import ERRORS, OUTCOMES
-from planlens.episodes.episode import Episode
+from planlens.agents.rules import SYSTEM_PROMPT, TASK
+from planlens.episodes.episode import STYLE, Episode
 from planlens.episodes.io import read_episodes
 from planlens.errors import PlanlensError
 from planlens.files import PathLike
@@ -24,13 +25,15 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 PILOT = "pilot.jsonl"
-_OUTPUTS = ("outcomes.csv", "steps.csv", "policies.csv", "comparisons.csv", *figures("stress", "steps"))
+_OUTPUTS = ("outcomes.csv", "steps.csv", "policies.csv", "comparisons.csv", "rules.csv", *figures("stress", "steps"))
 KINDS = {
     "live": Kind("stress", "Context stress test", _OUTPUTS, ("episodes.jsonl", PILOT)),
     "offline": Kind("stress", "Context stress test, offline", _OUTPUTS, ("scores.jsonl", PILOT)),
 }
 UNLIMITED = "unlimited"  # the budget of the policy `none`
+CACHED_PRICE = 0.1
 ARM = ["policy", "budget"]
+_ON_THE_PLAN = ("plan_protected", "plan_evicted", "probe_gated", "timer")
 _FLAGS = ("has_plan", "plan_outside_budget", "plan_shown", "reinjected", "asked_to_edit", "edited")
 
 
@@ -48,7 +51,7 @@ class Stress(Result):
         self._seed = provenance["settings"]["seed"]
 
     def __repr__(self) -> str:
-        shown = self.summary[[*ARM, "tasks", self.value, "low", "high", "tokens"]]
+        shown = self.summary[[*ARM, "tasks", self.value, "low", "high", "tokens", "uncached_tokens", "rules_kept"]]
         table = shown.to_string(index=False, float_format="{:.3g}".format)
         return "\n".join(
             [f"Stress({self.provenance['model']})", table, *stats.withheld_notes(self.summary["withheld"])]
@@ -65,10 +68,14 @@ class Stress(Result):
         keys = [self._task, self._repeat, *ARM]
         lines = [line | {k: r["meta"][k] for k in keys} for r in self._records for line in r["meta"]["log"]]
         usual = [*keys, "step", *(["action", "readable", "valid"] if self.is_live else ["offset", "logprob"]), *_FLAGS]
-        usual += ["prompt_tokens", "new_tokens", "extra_tokens"]
+        usual += ["prompt_tokens", "uncached_tokens", "new_tokens", "extra_tokens"]
         table = pd.DataFrame(lines, columns=list(dict.fromkeys([*usual, *(key for line in lines for key in line)])))
-        table = table.astype({name: float for name in ("logprob", "prompt_tokens", "new_tokens") if name in table})
-        table = table.drop(columns="context", errors="ignore")
+        numbers = ("logprob", "prompt_tokens", "uncached_tokens", "new_tokens")
+        table = table.astype({name: float for name in numbers if name in table})
+        table["rules_kept"] = [np.mean([*line["rules"].values()]) if line.get("rules") else np.nan for line in lines]
+        if "broken" in table:
+            table["rules_broken"] = table["broken"].map(len, na_action="ignore")
+        table = table.drop(columns=["context", "rules", "broken"], errors="ignore")
         table[list(_FLAGS)] = table[list(_FLAGS)].eq(True)
         if not self.is_live:  # only the steps that every arm could score are compared
             by_step = [table["episode"], table["step"]]
@@ -82,21 +89,31 @@ class Stress(Result):
         """A row for each episode. `success` is NaN after an error of the environment or the model."""
         keys = [self._task, self._repeat, *ARM]
         table = pd.DataFrame(
-            [{k: v for k, v in r["meta"].items() if k not in ("log", "key", "known")} for r in self._records]
+            [{k: v for k, v in r["meta"].items() if k not in ("log", "key", "known", STYLE)} for r in self._records]
         )
         steps = self.steps if self.is_live else self.steps.dropna(subset="delta_logprob")
         used = steps[["prompt_tokens", "new_tokens", "extra_tokens"]].astype(float).sum(axis=1, skipna=False)
-        groups = steps.assign(tokens=used).groupby(keys)
+        cached = steps["prompt_tokens"] - steps["uncached_tokens"]
+        groups = steps.assign(tokens=used, uncached_tokens=used - cached).groupby(keys)
         sums = {"steps": groups.size(), "reinjections": groups["reinjected"].sum()}
-        sums["tokens"] = groups["tokens"].agg(lambda values: values.to_numpy().sum())
+        sums |= {
+            name: groups[name].agg(lambda values: values.to_numpy().sum()) for name in ("tokens", "uncached_tokens")
+        }
         table = table.drop(columns=list(sums), errors="ignore").join(pd.DataFrame(sums), on=keys)
         table.loc[table["steps"].isna(), list(sums)] = 0
         if self.is_live:
-            table["tokens"] += table.pop("guard_tokens").astype(float)
+            guard = table.pop("guard_tokens").astype(float)
+            table["tokens"] += guard
+            table["uncached_tokens"] += guard
             table["success"] = table["success"].astype(float).mask(table["outcome"].isin(ERRORS))
         else:
             table = table.join(groups["delta_logprob"].mean(), on=keys)
-        first = [*keys, self.value, *sums]
+        price = self.provenance.get("cached_price", CACHED_PRICE)
+        table["cost"] = table["uncached_tokens"] + price * (table["tokens"] - table["uncached_tokens"])
+        table = table.join(groups["rules_kept"].mean(), on=keys)
+        if "rules_broken" in steps:
+            table = table.join(groups["rules_broken"].sum().gt(0).astype(float).rename("broke_a_rule"), on=keys)
+        first = [*keys, self.value, *sums, "cost"]
         return table[first + [name for name in table if name not in first]].astype({"steps": int, "reinjections": int})
 
     @functools.cached_property
@@ -112,18 +129,41 @@ class Stress(Result):
             line |= zip((self.value, "low", "high"), estimate, strict=True)
             if "correct" in steps:
                 line["step_accuracy"] = _right(steps).mean()
-            line |= usable[["tokens", "reinjections"]].mean().to_dict()
+            line["tokens"] = usable["tokens"].mean()
+            line |= usable[["uncached_tokens", "cost"]].mean(skipna=False).to_dict()
+            line |= usable.filter(["rules_kept", "broke_a_rule", "reinjections"]).mean().to_dict()
             if self.is_live:
                 line |= {name: int((played["outcome"] == name).sum()) for name in OUTCOMES[1:]}
                 line |= {
                     "unreadable_steps": steps["readable"].eq(False).sum(),
                     "invalid_steps": steps["valid"].eq(False).sum(),
                 }
+                line |= steps.filter(["calls", "malformed_calls"]).sum().astype(int).to_dict()
             else:
                 line |= {"steps": usable["steps"].sum(), "context_full": steps["context_full"].sum()}
             lines.append(line | {"withheld": estimate.withheld})
         table = pd.DataFrame(lines)
         return table.assign(withheld=table.pop("withheld"))  # last, though an earlier line may lack a column
+
+    @functools.cached_property
+    def rules(self) -> pd.DataFrame:
+        """For each policy and rule: the share of `steps` at which it was `kept` in the prompt.
+
+        Where the environment or your function names broken rules, `broken` is the share of episodes that broke it.
+        """
+        lines = []
+        for policy, budget in self.provenance["arms"]:
+            metas = [record["meta"] for record in self._records if record["meta"].get("outcome") not in ERRORS]
+            logs = [meta["log"] for meta in metas if (meta["policy"], meta["budget"]) == (policy, budget)]
+            for rule in dict.fromkeys(name for log in logs for name in _rules_in(log)):
+                own = [log for log in logs if rule in _rules_in(log)]
+                kept = [line["rules"][rule] for log in own for line in log if rule in line.get("rules", ())]
+                judged = [log for log in (own if kept else logs) if any("broken" in line for line in log)]
+                broken = [any(rule in line.get("broken", ()) for line in log) for log in judged]
+                is_judged = judged and rule not in (SYSTEM_PROMPT, TASK)
+                shares = [np.mean(kept) if kept else np.nan, np.mean(broken) if is_judged else np.nan]
+                lines.append((policy, budget, rule, len(kept), *shares))
+        return pd.DataFrame(lines, columns=[*ARM, "rule", "steps", "kept", "broken"])
 
     def compare(self, against: str = "naive") -> pd.DataFrame:
         """Each policy minus `against` at the same budget, paired by task.
@@ -205,9 +245,23 @@ class Stress(Result):
             if not 0.05 <= line.firing_rate <= 0.95
         ]
         for budget, rows in self.steps[self.steps["budget"] != UNLIMITED].groupby("budget", sort=False):
-            if not rows["plan_outside_budget"].any():
+            if rows["policy"].isin(_ON_THE_PLAN).any() and not rows["plan_outside_budget"].any():
                 why = "stayed within the budget" if rows["has_plan"].any() else "was never written"
                 notes.append(f"at {budget} the plan {why}, so the policies that act on it had nothing to do")
+        if absent := {*self.provenance["settings"].get("rules", ())} - {*self.rules["rule"][self.rules["steps"] > 0]}:
+            notes.append(
+                f"no message holds the text of the rule {min(absent)!r}: give it as the agent's prompt words it"
+            )
+        if (self.steps["uncached_tokens"].isna() & self.steps["prompt_tokens"].notna()).any():
+            notes.append(
+                "an earlier release stored some episodes without their uncached tokens: overwrite to count them"
+            )
+        if "left_nothing" in self.steps:
+            emptied = self.steps["policy"][self.steps["left_nothing"].eq(True)].value_counts()
+            notes += [
+                f"{name} left no message at {count} steps, where an empty turn stood in"
+                for name, count in emptied.items()
+            ]
         if self.is_live and self.outcomes["success"].eq(1).sum() == 0:
             notes.append("no episode succeeded, so success cannot tell the policies apart: try the offline test")
         return notes + stats.withheld_notes([*self.summary["withheld"], *self.tables["comparisons"]["withheld"]])
@@ -218,7 +272,8 @@ class Stress(Result):
         names = list(dict.fromkeys(self.summary["policy"]))
         baselines = [name for name in ("naive", "none") if name in names] or names[:1]
         comparisons = pd.concat([self.compare(name) for name in baselines])
-        return {"outcomes": self.outcomes, "steps": self.steps, "policies": self.summary, "comparisons": comparisons}
+        tables = {"outcomes": self.outcomes, "steps": self.steps, "policies": self.summary, "comparisons": comparisons}
+        return tables | {"rules": self.rules}
 
     def _fill(self, report: "Report") -> None:
         from planlens.analyses.stress.page import fill_stress_report
@@ -252,6 +307,10 @@ class Stress(Result):
             gained, lost = int((means > 0).sum()), int((means < 0).sum())
             line |= {"p_mcnemar": stats.mcnemar(gained, lost)}
         return line | {"tasks": len(means), "p": stats.sign_flip(means, self._seed)}
+
+
+def _rules_in(log: Sequence[Record]) -> dict[str, None]:
+    return dict.fromkeys(name for line in log for name in (*line.get("rules", ()), *line.get("broken", ())))
 
 
 def _right(steps: pd.DataFrame) -> pd.Series:

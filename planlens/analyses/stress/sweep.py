@@ -10,10 +10,13 @@ import numpy as np
 from planlens.agents import policies as built_in
 from planlens.agents.calls import Player, Server
 from planlens.agents.context import UNLIMITED, Arm, Budget, Policy
+from planlens.agents.portable import ReadyPolicy
+from planlens.agents.rules import RULE, Rules
 from planlens.agents.server import ModelServer
 from planlens.analyses.stress.journal import Journal, Trial
 from planlens.analyses.stress.results import PILOT, Record
 from planlens.episodes.episode import Message
+from planlens.episodes.parts import KINDS
 from planlens.errors import PlanlensError, warn
 from planlens.hashing import digest
 from planlens.probes.probe import as_probe, same_model
@@ -46,6 +49,7 @@ class Sweep:
         pilot: Sequence[Subject] = (),
         threshold: float | None = None,
         rate: float = 0.3,
+        rules: Rules | None = None,
     ) -> None:
         self.server = server
         self.pilot = pilot
@@ -60,15 +64,23 @@ class Sweep:
                 "a gate needs a probe and one of two things: separate pilot tasks (pilot=, --pilot), on which its "
                 "threshold is set for the firing rate, or the threshold itself (threshold=, --threshold)"
             )
-        if any(budget.unit == "tokens" for budget in self.budgets):
+        own = {
+            name: policy.budget
+            for name, policy in policies.items()
+            if isinstance(policy, ReadyPolicy) and policy.budget
+        }
+        if any(budget.unit == "tokens" for budget in [*self.budgets, *own.values()]):
             server.count(Chat((Message("user", "A server that cannot count says so now."),)))
         self._check_probe()
         # Taken now, before a policy that keeps state has changed it.
         self._known = {name: Identity(policy) for name, policy in policies.items()}
+        # What one policy pins is a rule under all of them.
+        pins = {tag for policy in policies.values() for tag in getattr(getattr(policy, "function", policy), "pin", ())}
+        rules = replace(rules or Rules(), tags=(RULE, *sorted(pins - {*KINDS})))
         self.arms = [
-            Arm(name, policy, budget, self.probe, threshold, rate, self._known[name].is_users)
+            Arm(name, policy, budget, self.probe, threshold, rate, self._known[name].is_users, rules)
             for name, policy in policies.items()
-            for budget in ([UNLIMITED] if policy is built_in.none else self.budgets)
+            for budget in ([UNLIMITED] if policy is built_in.none else [own[name]] if name in own else self.budgets)
         ]
         # The pilot only reads the gate, under a threshold that it never passes.
         self.pilot_arms = [Arm("pilot", built_in.probe_gated, budget, self.probe, -np.inf) for budget in self.budgets]

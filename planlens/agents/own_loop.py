@@ -1,0 +1,146 @@
+"""One episode that the user's own code plays."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from typing import Any
+
+from planlens.agents.calls import TOO_LONG, Fault, drive
+from planlens.agents.context import PolicyContext, apply_policy
+from planlens.agents.dropping import SIGNED
+from planlens.agents.native import Conversation
+from planlens.agents.portable import Beside
+from planlens.agents.watching import Stopped, Watcher
+from planlens.episodes.episode import Episode, Message
+from planlens.errors import PlanlensError
+from planlens.prompts.template import Chat, as_text
+
+Loop = Callable[[Any, "LoopPolicy"], Any]
+BYTES_A_TOKEN = 4  # where there is no tokenizer
+
+
+class LoopPolicy:
+    """What your function is handed beside its task. Call `compact` before each request, and send what it gives.
+
+    `seed` is the same for this task and run under every policy: pass it to your model and your environment.
+    """
+
+    def __init__(self, context: PolicyContext, watch: Any) -> None:
+        self.seed = context.seed % 2**31
+        self._context = context
+        self._server = context._server
+        self._watch = watch
+        self._log: list[dict[str, Any]] = []
+        self._history = Chat((Message("user"),))
+        self._failure: Exception | None = None
+
+    def compact(self, messages: Iterable[Any], *, tools: Any = (), system: Any = None) -> list[Any]:
+        """As on any policy. It also logs the step, and under a companion adds its guidance or raises to end the run."""
+        try:
+            return self._compact(messages, Beside(self._server, tools, system))
+        except Exception as error:
+            self._failure = error  # the user's code may catch it
+            raise
+
+    def _compact(self, messages: Iterable[Any], beside: Beside) -> list[Any]:
+        context = self._context
+        conversation = Conversation(messages, getattr(context._arm.policy, "plan", None))
+        if not conversation.messages:
+            raise PlanlensError("compact needs the conversation so far, and this list is empty")
+        history = beside.whole(Chat(tuple(conversation.plain)))
+        if self._log and history == self._history and not self._watch:  # the same request, tried again
+            self._log.pop()
+        self._history = history
+        if self._log:
+            self._log[-1]["new_tokens"] = self._latest_reply_tokens()
+        context._server = beside
+        player = apply_policy(context, len(self._log), conversation.messages)
+        chat, line = next(drive([player], self._server, 1))
+        shown = chat.messages
+        line.pop("context", None)
+        if self._watch:
+            checked = len(self._watch.log)
+            try:
+                shown = tuple(self._watch._steered(conversation.messages, list(shown)))
+            finally:
+                if self._log:
+                    self._log[-1]["checks"] += map(asdict, self._watch.log[checked:])
+        prompt = beside.whole(replace(chat, messages=shown))
+        units = self._server.units(prompt)
+        tokens = len(units) if self._server.template else math.ceil(len(units) / BYTES_A_TOKEN)
+        line |= {"rules": context._rules.kept(history.messages, prompt.messages), "prompt_tokens": tokens}
+        line |= {"uncached_tokens": context._meter.uncached(units, tokens), "new_tokens": 0}
+        watched = {"checks": [], "seconds": math.nan} if self._watch else {}
+        self._log.append({"step": len(self._log), "readable": True, **line, **watched})
+        return conversation.like_the_originals(shown)
+
+    def _latest_reply_tokens(self) -> int:
+        replies = [message for message in self._history.messages if message.role == "assistant"]
+        text = replies[-1].reasoning + as_text(replies[-1]) if replies else ""
+        template = self._server.template
+        return (
+            len(template.encode_raw(text, start=False)) if template else math.ceil(len(text.encode()) / BYTES_A_TOKEN)
+        )
+
+
+def is_loop(agent: Any) -> bool:
+    """A model is callable too, but has a config or is one of ours."""
+    return (
+        callable(agent) and not inspect.isclass(agent) and not any(hasattr(agent, name) for name in ("config", "cfg"))
+    )
+
+
+def play_own(
+    loop: Loop, task: Any, meta: Mapping[str, Any], context: PolicyContext, companion: Watcher | None
+) -> dict[str, Any]:
+    """The episode as a record of our format."""
+    kind = str(meta.get("task_type", "task"))
+    watch = companion and companion.watch(str(meta.get("task", "")), task_type=kind, seed=context.seed)
+    policy = LoopPolicy(context, watch)
+    result: Mapping[str, Any] = {}
+    try:
+        returned = loop(task, policy)
+        if inspect.iscoroutine(returned):
+            with ThreadPoolExecutor(1) as pool:  # a notebook's own thread has an event loop already
+                returned = pool.submit(asyncio.run, returned).result()
+    except Exception as error:
+        said = f"{type(error).__name__}: {error}"[:500]
+        ending = {"outcome": "context_full" if TOO_LONG.search(said) else "environment_error", "error": said}
+    else:
+        result = {} if policy._failure else _result_of(returned)
+        ending = {"outcome": "success" if result.get("success") else "failure"}
+    if isinstance(policy._failure, Stopped):
+        ending = {"outcome": "stopped"}
+    elif isinstance(policy._failure, Fault):
+        ending = {"outcome": policy._failure.outcome, "error": str(policy._failure)}
+    elif policy._failure:
+        raise policy._failure
+    if result and not policy._log:
+        raise PlanlensError(
+            "your function never called policy.compact(messages), so every policy would give the same result: call it "
+            "before each request, and send what it returns"
+        )
+    if result.get("messages"):
+        messages = Conversation(result["messages"]).plain
+        apart = [] if messages[0].role == "system" else [m for m in policy._history.messages[:1] if m.role == "system"]
+        policy._history = replace(policy._history, messages=(*apart, *messages))
+        policy._log[-1]["new_tokens"] = policy._latest_reply_tokens()
+    if "broken" in result:
+        policy._log[-1]["broken"] = [result["broken"]] if isinstance(result["broken"], str) else list(result["broken"])
+    fields = {**meta, **ending, "success": ending["outcome"] == "success", "guard_tokens": 0, "log": policy._log}
+    messages = [replace(m, tags=tuple(tag for tag in m.tags if tag != SIGNED)) for m in policy._history.messages]
+    return Episode("", tuple(messages), fields, policy._history.tools).to_dict()
+
+
+def _result_of(returned: Any) -> Mapping[str, Any]:
+    result = returned if isinstance(returned, Mapping) else {"success": returned}
+    success = result.get("success")
+    if not (getattr(success, "ndim", 0) == 0 and success in (0, 1)):
+        raise PlanlensError(
+            f'your function must return True or False, or a dictionary with "success" and perhaps "messages" and '
+            f'"broken", not {returned!r:.60}'
+        )
+    return result

@@ -1,0 +1,129 @@
+"""One live episode in an environment that offers tools."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jsonschema
+
+from planlens.agents.agent import Agent
+from planlens.agents.calls import Answer, Listen, Player, Write
+from planlens.agents.context import PolicyContext
+from planlens.agents.loop import Play, crashes
+from planlens.environments.base import Environment, Observation
+from planlens.episodes.calls import Call, tool_call
+from planlens.episodes.episode import STYLE, Episode, Message
+from planlens.episodes.grammar import answer_of, is_thinking
+from planlens.episodes.turns import action_of
+from planlens.episodes.written_calls import read_calls
+from planlens.errors import PlanlensError
+from planlens.hashing import derive_seed
+from planlens.models.engine.decoding import Decoding
+from planlens.prompts.template import Chat
+
+CALL_FORMAT = (
+    'To use a tool, reply with: <tool_call>{"name": "the tool", "arguments": {"an argument": "its value"}}</tool_call>'
+)
+
+
+class ToolPlay(Play):
+    """A reply's calls are carried out in order, and a reply in words goes to the environment's `step`."""
+
+    _reminder = "Your reply was empty or cut short. Call a tool, or answer."
+
+    def __init__(self, agent: Agent, task: Environment, context: PolicyContext, listen: Listen | None) -> None:
+        if agent.mode not in (None, "free"):
+            raise PlanlensError(f'{task!r} offers tools, which an agent calls in the mode "free" alone')
+        super().__init__(agent, task, context, listen)
+        self._schemas = {
+            tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in context._frame.tools
+        }
+        self._template = self._server.template if self._server.has_states else None
+        self._unread = ""  # why the latest reply's calls could not be read
+        needs_format = context._frame.style.tools_as_text and agent.system is None
+        prompt = task.instructions if agent.system is None else agent.system
+        prompt = "\n\n".join(filter(None, [prompt, CALL_FORMAT * needs_format]))
+        self._messages = [Message("system", prompt)] if prompt else []
+
+    def _record(self, meta: dict[str, Any]) -> Episode:
+        frame = self._context._frame
+        style = {STYLE: self._template.record_of(frame.style)} if self._template else {}
+        return replace(super()._record(meta | style), tools=frame.tools)
+
+    def _act(self, step: int, chat: Chat, choices: Sequence[str], attempt: int) -> Player[Answer]:
+        decoding = Decoding(self._agent.max_new_tokens, self._agent.temperature)
+        seed = derive_seed(self._seed, step) + attempt
+        edits = tuple(self._context._edits)
+        example = f'<tool_call>{{"name": "{next(iter(self._schemas))}"}}</tool_call>'
+        return (
+            yield Write(
+                chat=chat, is_step=True, listen=self._listen, seed=seed, edits=edits, decoding=decoding, example=example
+            )
+        )
+
+    def _say(self, answer: Answer, choices: Sequence[str]) -> str | None:
+        text = answer.text.strip()
+        message = Message("assistant", text, reasoning=answer.reasoning, tool_calls=answer.tool_calls)
+        self._unread = ""
+        try:
+            message = message if message.tool_calls else self._with_written_calls(message)
+        except ValueError as error:
+            self._unread = str(error)
+        self._messages.append(message)
+        if message.tool_calls:
+            return action_of(message)
+        words = answer_of(message.content).strip()
+        is_whole = answer.finished and not is_thinking(text)
+        return words if words and (is_whole or self._unread) else None
+
+    def _with_written_calls(self, message: Message) -> Message:
+        content, functions = read_calls(message.content, self._context._frame.tools)
+        # Nine letters and digits, as Mistral's templates ask.
+        first = sum(len(earlier.tool_calls) for earlier in self._messages)
+        calls = [tool_call({"id": f"call{first + i:05}", "function": function}) for i, function in enumerate(functions)]
+        if len(calls) > 1 and self._template and not self._template.shows_parallel_calls(self._context._frame.style):
+            raise ValueError("make one call at a time")
+        return replace(message, content=content, tool_calls=tuple(calls))
+
+    def _carry_out(self, action: str) -> Observation:
+        calls = self._messages[-1].tool_calls
+        self._log[-1] |= {"calls": len(calls) + bool(self._unread), "malformed_calls": int(bool(self._unread))}
+        if self._unread:  # there is no call for a result to belong to
+            return self._observe(Observation(f"Error: your tool call cannot be read: {self._unread}", valid=False))
+        if not calls:
+            return super()._carry_out(action)
+        results: list[Observation] = []
+        for call in calls:
+            is_over = any(result.done for result in results)
+            results.append(Observation("Not carried out: the task is over.") if is_over else self._result(call))
+            self._messages.append(
+                Message("tool", results[-1].text, tool_call_id=call["id"], name=call["function"]["name"])
+            )
+        return Observation(
+            "\n".join(result.text for result in results),
+            done=any(result.done for result in results),
+            success=any(result.done and result.success for result in results),
+            valid=all(result.valid for result in results),
+            info={key: value for result in results for key, value in result.info.items()},
+            broken=[name for result in results for name in result.broken],
+        )
+
+    def _result(self, call: Call) -> Observation:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if fault := _fault_of(name, arguments, self._schemas):
+            self._log[-1]["malformed_calls"] += 1
+            return Observation(f"Error: {fault}", valid=False)
+        with crashes():
+            result = self._task.call(name, arguments)
+            if not isinstance(result, Observation):
+                raise TypeError(f"call must return a planlens.Observation, not {result!r:.60}")
+        return result
+
+
+def _fault_of(name: str, arguments: Any, schemas: Mapping[str, Any]) -> str | None:
+    if name not in schemas:
+        return f"there is no tool {name!r}. The tools are: {', '.join(schemas)}"
+    if not isinstance(arguments, dict):
+        return "the arguments are not a JSON object"
+    error = jsonschema.exceptions.best_match(jsonschema.Draft202012Validator(schemas[name]).iter_errors(arguments))
+    return None if error is None else ": ".join([*map(str, error.path), error.message])

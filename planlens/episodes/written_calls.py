@@ -1,0 +1,109 @@
+"""Reading tool calls out of the text that a model writes, in the forms that chat templates teach."""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from planlens.episodes.grammar import answer_of, is_thinking
+
+Function = dict[str, Any]  # a `name` and its `arguments`
+Tools = Sequence[Mapping[str, Any]]
+
+_GEMMA_QUOTE = '<|"|>'
+_HARMONY_THOUGHT = re.compile(r"<\|channel\|>analysis<\|message\|>(.*?)<\|end\|>(?:<\|start\|>assistant)?", re.DOTALL)
+_GEMMA_THOUGHT = re.compile(r"<\|channel>thought\n(.*?)<channel\|>", re.DOTALL)
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
+
+
+def read_calls(reply: str, tools: Tools) -> tuple[str, list[Function]]:
+    """The reply without its calls, and the calls. A call that cannot be read raises a ValueError that says why."""
+    if is_thinking(reply):
+        return reply, []
+    reply = reply.replace(_FINAL_CHANNEL, "")
+    for thought in (_HARMONY_THOUGHT, _GEMMA_THOUGHT):
+        reply = thought.sub(lambda match: f"<think>\n{match[1].strip()}\n</think>\n\n" * bool(match[1].strip()), reply)
+    answer = answer_of(reply)
+    for pattern, reader in _FORMS:
+        if matches := list(pattern.finditer(answer)):
+            try:
+                calls = [_checked(call) for match in matches for call in reader(match, tools)]
+            except (RecursionError, SyntaxError, TypeError) as error:
+                raise ValueError(str(error)) from None
+            return (reply.removesuffix(answer) + pattern.sub("", answer)).strip(), calls
+    return reply, []
+
+
+def _checked(call: Any) -> Function:
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        raise ValueError('a call needs a "name" and "arguments"')
+    arguments = call.get("arguments", call.get("parameters", {}))
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments must be an object")
+    return {"name": call["name"], "arguments": arguments}
+
+
+def _as_json(match: re.Match[str], tools: Tools) -> Iterator[Any]:
+    value = json.loads(match["body"])
+    yield from value if isinstance(value, list) else [value]
+
+
+def _named_json(match: re.Match[str], tools: Tools) -> Iterator[Any]:
+    yield {"name": match["name"], "arguments": json.loads(match["body"])}
+
+
+def _in_tags(match: re.Match[str], tools: Tools) -> Iterator[Any]:
+    """JSON, or Qwen3.5's and GLM's tags, in which only the tool's schema tells the text "1" from the number."""
+    body = match["body"].strip()
+    if named := re.match(r"<function=([^>]+)>", body):
+        pairs = re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", body, re.DOTALL)
+    elif named := re.match(r"([\w.-]+)\s*(?:<arg_key>|\Z)", body):
+        pairs = re.findall(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", body, re.DOTALL)
+    else:
+        yield from _as_json(match, tools)
+        return
+    if len(pairs) != len(re.findall("<parameter=|<arg_key>", body)):
+        raise ValueError("an argument is not closed")
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+    properties = schemas.get(named[1], {}).get("properties", {})
+    yield {"name": named[1], "arguments": {key: _typed(text, properties.get(key, {})) for key, text in pairs}}
+
+
+def _typed(text: str, schema: Mapping[str, Any]) -> Any:
+    if any("string" in option.get("type", ()) for option in schema.get("anyOf", [schema])):
+        return text
+    for parse in (json.loads, ast.literal_eval):  # Qwen3.5's template writes True as Python does
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError):
+            continue
+    return text
+
+
+def _gemma(match: re.Match[str], tools: Tools) -> Iterator[Any]:
+    """Keys are bare, and a token of its own quotes text."""
+    pieces = match["body"].split(_GEMMA_QUOTE)
+    as_json = [
+        json.dumps(piece) if is_text % 2 else re.sub(r"(?<=[{,])\s*([^\s{}\[\],:]+):", r'"\1":', piece)
+        for is_text, piece in enumerate(pieces)
+    ]
+    yield {"name": match["name"], "arguments": json.loads("".join(as_json))}
+
+
+_FORMS: list[tuple[re.Pattern[str], Callable[[re.Match[str], Tools], Iterator[Any]]]] = [
+    (re.compile(pattern, re.DOTALL), reader)
+    for pattern, reader in [
+        (r"<tool_call>(?P<body>.*?)(?:</tool_call>|\Z)", _in_tags),
+        (r"<\|tool_call>call:(?P<name>[^{]*)(?P<body>.*?)(?:<tool_call\|>|\Z)(?:<\|tool_response>)?", _gemma),
+        (r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\](?P<body>.*?)(?=\[TOOL_CALLS\]|\Z)", _named_json),
+        (r"\[TOOL_CALLS\](?P<body>.*)", _as_json),
+        (
+            r"(?:<\|channel\|>commentary)? ?to=functions\.(?P<name>[\w.-]+).*?"
+            r"<\|message\|>(?P<body>.*?)(?:<\|call\|>|\Z)",
+            _named_json,
+        ),
+        (r'\A\s*(?:<\|python_tag\|>)?(?P<body>\[?\s*\{\s*"(?:name|type": "function", "name)"\s*:.*)', _as_json),
+    ]
+]

@@ -1,0 +1,1 @@
+"""planlens inside other frameworks. Each module needs its framework installed."""
