@@ -182,7 +182,7 @@ def test_a_policy_by_content_keeps_the_old_part_that_the_question_is_about(model
 
 
 def test_random_weights_give_no_policy_and_a_real_model_does(exact, smol):
-    with pytest.raises(pl.PlanlensError, match="cannot be told from its control.*guessing"):
+    with pytest.raises(pl.PlanlensError, match=r"cannot be told from its control.*guessing"):
         exact.policy(150)
     errands = pl.record(pl.Agent(mode="expert"), pl.errand_tasks(1))
     real = pl.audit(pl.load_model(smol[0], tokenizer=smol[1], backend="nnsight"), errands, check=1, layers=[0])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from itertools import pairwise
 
 import pytest
 from helpers import Scripted
@@ -164,7 +165,7 @@ def test_a_summary_is_written_once_for_each_conversation_and_extended():
 
 def test_between_blocks_each_prompt_extends_the_one_before():
     prompts = [pl.get_policy("naive", 3, block=3).compact(openai(rounds)) for rounds in range(8)]
-    extends = [after[: len(before)] == before for before, after in zip(prompts, prompts[1:], strict=False)]
+    extends = [after[: len(before)] == before for before, after in pairwise(prompts)]
     assert extends == [True, True, False, True, True, False, True]
     assert prompts[6] == pl.get_policy("naive", 3).compact(openai(6))
 

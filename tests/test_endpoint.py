@@ -1,6 +1,7 @@
 """The endpoint client, against `transformers serve` and a mock, both on loopback."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from helpers import SMOL, Counting
+from helpers import ROOT, SMOL, Counting
 
 import planlens as pl
 from planlens.agents import endpoint
@@ -25,7 +26,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_a_real_server_plays_as_the_local_model_does(smol, tmp_path):
+@pytest.fixture(scope="module")
+def real_server(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("serve")
     port = free_port()
     command = [
         Path(sys.executable).with_name("transformers"),
@@ -46,12 +49,31 @@ def test_a_real_server_plays_as_the_local_model_does(smol, tmp_path):
                 break
             except httpx.TransportError:
                 time.sleep(0.5)
-        models = pl.Endpoint(f"http://127.0.0.1:{port}/v1", SMOL), pl.load_model(smol[0], tokenizer=smol[1])
-        options = {"mode": "free", "max_steps": 2, "max_new_tokens": 12, "system": "Follow your plan."}
-        served, local = (pl.record(pl.Agent(model, **options), pl.errand_tasks(2)) for model in models)
+        yield f"http://127.0.0.1:{port}/v1"
     finally:
         process.kill()
         process.wait()
+
+
+def test_the_tutorial_takes_an_openai_loop_and_a_langchain_agent_to_a_tested_policy(real_server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_BASE_URL", real_server)
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    names = {}
+    tutorial = (ROOT / "docs/tutorial.md").read_text().partition("## Trim")[2]
+    for block in re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL):
+        exec(block, names)
+    for result in (names["result"], names["langchain_result"]):
+        assert set(result.outcomes["outcome"]) <= {"success", "failure"}
+        longest = result.steps.groupby("policy")["prompt_tokens"].max()
+        assert longest["derived"] <= names["CAP"] < longest["none"]
+    assert names["state"]["messages"][-1].content
+
+
+def test_a_real_server_plays_as_the_local_model_does(real_server, smol):
+    models = pl.Endpoint(real_server, SMOL), pl.load_model(smol[0], tokenizer=smol[1])
+    options = {"mode": "free", "max_steps": 2, "max_new_tokens": 12, "system": "Follow your plan."}
+    served, local = (pl.record(pl.Agent(model, **options), pl.errand_tasks(2)) for model in models)
     assert [e.messages for e in served] == [e.messages for e in local] and served[0].messages[5].content
     assert served[0].meta["log"][0]["prompt_tokens"] == local[0].meta["log"][0]["prompt_tokens"]
 

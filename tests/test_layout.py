@@ -85,7 +85,8 @@ def test_the_docs_links_lead_somewhere():
 def test_the_tutorial_runs_on_a_real_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
+    tutorial = (ROOT / "docs/tutorial.md").read_text()  # test_endpoint.py runs the rest, which needs a server
+    for block in re.findall(r"```python\n(.*?)```", tutorial.partition("## Trim")[0], re.DOTALL):
         exec(block, names)
     assert (tmp_path / "replay/report.html").exists() and len(names["result"].compare()) == 1
     assert [check.status in ("ON_TRACK", "DEGRADED") and not check.fault for check in names["watch"].log] == [True] * 3

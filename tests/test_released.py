@@ -71,7 +71,9 @@ def main_table(result):
         return pd.DataFrame(result)
     if isinstance(result, pl.Run):
         return result.behaviour if result.provenance["behaviour"] else result.signal
-    return result.outcomes.filter(regex="^(?!.*seconds)")
+    return result.outcomes.filter(
+        regex="^(?!.*seconds|uncached_tokens|cost|rules_kept)"
+    )  # the first release lacks the last three
 
 
 def copy_of(call, tmp_path):

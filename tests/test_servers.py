@@ -93,9 +93,7 @@ def test_a_reasoning_model_gets_the_fields_that_it_takes():
         if unknown := [key for key in ("top_k", "min_p", "repetition_penalty") if key in body]:
             return refusal(f"Unknown parameter: '{unknown[0]}'.")
         if "max_tokens" in body:
-            return refusal(
-                "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
-            )
+            return refusal("Unsupported parameter: 'max_tokens' is not supported. Use 'max_completion_tokens' instead.")
         if refused := [key for key in ("temperature", "top_p") if key in body]:
             return refusal(f"Unsupported parameter: '{refused[0]}' is not supported with this model.")
         return completion("Action: up")

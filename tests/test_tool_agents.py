@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from itertools import pairwise
 from typing import Literal
 
 import pytest
@@ -161,7 +162,7 @@ def test_uncached_tokens_are_what_a_prompt_does_not_share_with_the_one_before(mo
     history = [message.to_dict() for message in result.episodes[0].messages]
     for name, shown in {"none": lambda messages: messages, "naive": lambda m: m[:1] + m[1:][-6:]}.items():
         prompts = [[], *(chat_ids(tokenizer, shown(messages)) for messages in step_prefixes(history))]
-        expected = [len(b) - len(os.path.commonprefix([a, b])) for a, b in zip(prompts, prompts[1:], strict=False)]  # noqa: RUF071
+        expected = [len(b) - len(os.path.commonprefix([a, b])) for a, b in pairwise(prompts)]  # noqa: RUF071
         steps = result.steps[result.steps["policy"] == name]
         assert list(steps["uncached_tokens"]) == expected
         line = result.summary.set_index("policy").loc[name]

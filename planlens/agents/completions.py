@@ -53,7 +53,11 @@ class Dialect:
         settings = {self._limit: call.decoding.max_new_tokens, "temperature": call.decoding.temperature}
         settings |= WHOLE_DISTRIBUTION if call.decoding.temperature else {}
         settings = {key: value for key, value in settings.items() if key not in self._refused} | dict(self._options)
-        body = {"model": self._model, "messages": self._turns(call.chat), "tools": list(call.chat.tools) or None}
+        body: dict[str, Any] = {
+            "model": self._model,
+            "messages": self._turns(call.chat),
+            "tools": list(call.chat.tools) or None,
+        }
         body |= {"seed": None if "seed" in self._refused else call.seed % 2**31} | settings
         if call.is_step:
             self.sampling = {key: settings.get(key) for key in ("temperature", *WHOLE_DISTRIBUTION)}

@@ -26,7 +26,8 @@ def load_policy(path: PathLike) -> LifetimePolicy | ContentPolicy:
     if lacking := [field.name for field in fields(kind) if field.default is MISSING and given.get(field.name) is None]:
         raise PlanlensError(f'{path} needs "{lacking[0]}": mend it, or derive the policy again')
     values = {field.name: given[field.name] for field in fields(kind) if given.get(field.name) is not None}
+    values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     try:
-        return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+        return kind(**values)
     except (PlanlensError, TypeError) as error:
         raise PlanlensError(f"{path}: {error}") from None

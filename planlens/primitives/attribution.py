@@ -90,7 +90,7 @@ def attribute_spans(
         for _, together in groupby(rows, work.tree_keys(listed).__getitem__):
             jobs = {row: _Job(listed[row], sequences[row].held, scored[row]) for row in together}
             if method == "hide":
-                found = _by_hiding(model, jobs, spans_of, where)
+                found = _by_hiding(model, jobs, spans_of, score)
             else:
                 found = _by_gradient(model, jobs, spans_of, session)
             for row, value in found:
@@ -151,7 +151,7 @@ def _by_gradient(model: Model, jobs: dict[int, _Job], spans_of: _Spans, session:
         yield row, np.reshape(lines, (-1, len(_COLUMNS)))
 
 
-def _by_hiding(model: Model, jobs: dict[int, _Job], spans_of: _Spans, score: Where) -> _Values:
+def _by_hiding(model: Model, jobs: dict[int, _Job], spans_of: _Spans, score: Place) -> _Values:
     """Each span is a short branch of the episode's tree."""
     prompts = []
     counts = []

@@ -71,12 +71,16 @@ def _parts(case: Case) -> Iterator[dict[str, Any]]:
     for span, piece in enumerate(case.pieces, len(case.parts)):
         children.setdefault(piece.part if piece.parent is None else len(case.parts) + piece.parent, []).append(span)
 
+    def part_of(span: int) -> int:
+        return span if span < len(case.parts) else case.pieces[span - len(case.parts)].part
+
     def node(span: int) -> Node:
         place = case.place(span)
         text = place.text(case.episode)
         inner = children.get(span, [])
+        is_at_the_end = place.is_text and place.end == case.parts[part_of(span)].end
         if not inner:
-            return [span, text]
+            return [span, text.rstrip() if is_at_the_end else text]
         if not place.is_text:
             opening = f"{place.functions(case.episode)[0]['name']}\n" if len(place.calls) == 1 else ""
             return [span, opening, *(item for child in inner for item in (node(child), "\n"))][:-1]
@@ -85,7 +89,7 @@ def _parts(case: Case) -> Iterator[dict[str, Any]]:
         for child in inner:
             contents += [text[at : case.place(child).start - place.start], node(child)]
             at = case.place(child).end - place.start
-        return [item for item in (*contents, text[at:]) if item != ""]
+        return [item for item in (*contents, text[at:].rstrip() if is_at_the_end else text[at:]) if item != ""]
 
     for number, part in enumerate(case.parts):
         yield {"kind": part.kind, "step": part.step, "node": node(number)}

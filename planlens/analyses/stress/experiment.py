@@ -126,7 +126,7 @@ class Experiment:
     ) -> Stress:
         journal = Journal(folder, self.server, batch_size, progress)
         name = folder.kind.journals[0]
-        provenance = self.server.provenance() | self._provenance | {"cached_price": cached_price}
+        provenance: Record = self.server.provenance() | self._provenance | {"cached_price": cached_price}
         sweep.run(journal, name, self.subjects, provenance)
         if isinstance(self.server, Endpoint) and self.server.sampling:
             provenance["sampling"] = self.server.sampling

@@ -61,7 +61,7 @@ def live_subjects(agent: Agent, server: Server, tasks: Any, runs: int, seed: int
     subjects = []
     for task in found:
         known = Identity(task)
-        described = [task.id, task.instructions, dict(task.meta), task.plan, task.guard_after, task.mode]
+        described: list[Any] = [task.id, task.instructions, dict(task.meta), task.plan, task.guard_after, task.mode]
         described += [list(task.tools), dict(task.rules)] if task.tools or task.rules else []
         for run in range(runs):
             subject = Subject(

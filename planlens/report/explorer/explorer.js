@@ -78,14 +78,24 @@ function fold(row, isFolded) {
   row.fold.textContent = isFolded ? `Show all ${row.lower.length.toLocaleString("en")} characters` : "Fold";
 }
 
-// The smallest spans that have a value at this step. A part stands for its pieces if none of them has one.
+// The smallest spans that have a value at this step. A part stands for its pieces if none of them has one, or if its
+// own estimate, which may come from a more exact pass, has the other sign than their sum.
 function finestSpans(step) {
   const spans = Object.keys(step.estimates).map(Number).filter((span) => strength(span, step) !== 0);
   const holders = new Set();
   for (const span of spans) {
     for (let above = view.spans.get(span).parent; above !== null; above = view.spans.get(above).parent) holders.add(above);
   }
-  return spans.filter((span) => !holders.has(span));
+  const byPart = new Map();
+  for (const span of spans.filter((some) => !holders.has(some))) {
+    const { part } = view.spans.get(span);
+    if (!byPart.has(part)) byPart.set(part, []);
+    byPart.get(part).push(span);
+  }
+  return [...byPart].flatMap(([part, pieces]) => {
+    const sum = pieces.reduce((total, span) => total + strength(span, step), 0);
+    return sum * strength(part, step) < 0 ? [part] : pieces;
+  });
 }
 
 function shade(step, spans) {
@@ -176,7 +186,7 @@ function drawLife() {
   const { steps } = view.episode;
   const numbers = steps.map((step) => step.needs[span] ?? step.estimates[span]);
   const looks = steps.map((step) => (span in step.needs ? "checked" : "estimated"));
-  byId("timeline").append(barTrack("life", "Selected: ■ need, □ estimate", numbers, looks));
+  byId("timeline").append(barTrack("life", "Selected: ■ need □ estimate", numbers, looks));
 }
 
 function markColumn() {
