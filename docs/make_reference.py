@@ -15,6 +15,7 @@ from planlens.analyses.audit.explorer import Explorer
 from planlens.analyses.audit.results import Audit
 from planlens.analyses.carry_over import CarryOver
 from planlens.analyses.companions.comparison import CompanionComparison
+from planlens.analyses.companions.scoring import MonitorScores
 from planlens.analyses.companions.training import CompanionTraining
 from planlens.analyses.heads import HeadAttribution
 from planlens.analyses.patching.sweep import PatchSweep
@@ -72,7 +73,7 @@ RESULTS += [
     Check,
     Attachment,
 ]
-RESULTS += [CompanionTraining, CompanionComparison, Explanation, Audit, Explorer]
+RESULTS += [CompanionTraining, MonitorScores, CompanionComparison, Explanation, Audit, Explorer]
 
 
 def entry(name: str) -> str:

@@ -9,8 +9,10 @@ from .agents.portable import get_policy as get_policy
 from .analyses.audit.explain import explain as explain
 from .analyses.audit.run import audit as audit
 from .analyses.carry_over import carry_over as carry_over
+from .analyses.companions.calibration import calibrate as calibrate
 from .analyses.companions.comparison import compare_companions as compare_companions
 from .analyses.companions.scan import scan as scan
+from .analyses.companions.scoring import score_monitors as score_monitors
 from .analyses.companions.training import train_companion as train_companion
 from .analyses.head_patching import patch_heads as patch_heads
 from .analyses.heads import attribute_heads as attribute_heads
@@ -28,6 +30,8 @@ from .analyses.stress.results import load_stress as load_stress
 from .companion.llm import LLMMonitor as LLMMonitor
 from .companion.monitors import Cascade as Cascade, RepetitionMonitor as RepetitionMonitor, StepLimit as StepLimit
 from .companion.probe import ProbeMonitor as ProbeMonitor
+from .companion.production import ProductionRules as ProductionRules
+from .companion.progress import ProgressMonitor as ProgressMonitor
 from .companion.verdict import MonitorContext as MonitorContext, Verdict as Verdict
 from .companion.watch import Companion as Companion
 from .edits.kinds import Ablate as Ablate, Add as Add, Hide as Hide, Hook as Hook, Patch as Patch, Project as Project

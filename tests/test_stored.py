@@ -7,7 +7,6 @@ import pandas as pd
 from helpers import short_episode
 
 import planlens as pl
-from planlens.agents.lifetimes import load_policy
 
 V1 = Path(__file__).parent / "stored" / "v1"
 
@@ -43,4 +42,4 @@ def test_stress_tests():
 
 
 def test_a_policy():
-    assert load_policy(V1 / "policy.json") == pl.LifetimePolicy({"plan": None, "thought": 0, "observation": 2})
+    assert pl.load_policy(V1 / "policy.json") == pl.LifetimePolicy({"plan": None, "thought": 0, "observation": 2})

@@ -63,6 +63,8 @@ class Write(Call):
     decoding: Decoding
     seed: int
     example: str = ""  # how a dry run ends its reply
+    prefill: str = ""  # the reply's start, for a loaded model
+    schema: str = ""  # for an endpoint: the JSON schema that the reply must follow
 
     @property
     def batch(self) -> Hashable:
@@ -103,6 +105,8 @@ class Answer:
     seconds: float = 0.0  # its share of its batch's time
     reasoning: str = ""  # this and the calls are those that an endpoint gives apart from the text
     tool_calls: tuple[ToolCall, ...] = ()
+    chances: tuple[float, ...] = ()  # of each of the choices, among them
+    alternatives: tuple[tuple[str, dict[str, float]], ...] = ()  # from an endpoint: each token, and its rivals' chances
 
 
 class Fault(Exception):

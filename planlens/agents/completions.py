@@ -1,5 +1,7 @@
 """The bodies of OpenAI-compatible chat requests and replies, and the ways in which servers differ in them."""
 
+import json
+import math
 import re
 import threading
 from collections.abc import Mapping
@@ -24,9 +26,9 @@ WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penal
 # The model itself ended the reply. Those after the first three are other servers' names for the same.
 _ENDINGS = ("stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", None)
 _REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
-_REFUSABLE = ("temperature", "seed", *WHOLE_DISTRIBUTION)
+_REFUSABLE = ("temperature", "seed", "response_format", "logprobs", "top_logprobs", *WHOLE_DISTRIBUTION)
 _REFUSAL = re.compile(
-    r"unsupported|unrecogni|unknown|unexpected|not (be |both be )?(support|permit|allow|specif)|extra", re.I
+    r"unsupported|unrecogni|unknown|unexpected|unavailable|not (be |both be )?(support|permit|allow|specif)|extra", re.I
 )
 _NOTHING_RETURNED: dict[str, Any] = {"turn": {}, "call": {}}
 _FEWEST_TOKENS = 32  # no server cuts a prompt to fewer
@@ -50,8 +52,12 @@ class Dialect:
         self.sampling: dict[str, Any] = {}  # the settings of the latest step's request
 
     def body(self, call: Write) -> dict[str, Any]:
-        settings = {self._limit: call.decoding.max_new_tokens, "temperature": call.decoding.temperature}
+        settings: dict[str, Any] = {self._limit: call.decoding.max_new_tokens, "temperature": call.decoding.temperature}
         settings |= WHOLE_DISTRIBUTION if call.decoding.temperature else {}
+        if call.schema:
+            schema = {"name": "reply", "strict": True, "schema": json.loads(call.schema)}
+            settings |= {"response_format": {"type": "json_schema", "json_schema": schema}}
+            settings |= {} if {"logprobs", "top_logprobs"} & self._refused else {"logprobs": True, "top_logprobs": 20}
         settings = {key: value for key, value in settings.items() if key not in self._refused} | dict(self._options)
         body: dict[str, Any] = {
             "model": self._model,
@@ -116,8 +122,18 @@ class Dialect:
         read, written = (
             np.nan if usage.get(key) is None else float(usage[key]) for key in ("prompt_tokens", "completion_tokens")
         )
+        alternatives = tuple(
+            (token["token"], {rival["token"]: math.exp(rival["logprob"]) for rival in token.get("top_logprobs") or ()})
+            for token in (choice.get("logprobs") or {}).get("content") or ()
+        )
         return Answer(
-            read, written, cut, cut != text or ending != "length", reasoning=message.reasoning, tool_calls=calls
+            read,
+            written,
+            cut,
+            cut != text or ending != "length",
+            reasoning=message.reasoning,
+            tool_calls=calls,
+            alternatives=alternatives,
         )
 
     def _turns(self, chat: Chat) -> list[dict[str, Any]]:

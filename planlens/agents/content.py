@@ -39,9 +39,6 @@ class ContentPolicy(PartPolicy):
         said = [*(f"{name} pinned" for name in self.pin), f"the rest from {self.threshold:.2g} nats a token"]
         return f"ContentPolicy({', '.join([*said, *self._limits()])})"
 
-    def _fields(self) -> dict[str, object]:
-        return super()._fields() | {"pin": self.pin}
-
     def _sorted(self, episode: Episode, parts: list[Part], free: list[Part]) -> tuple[list[Part], list[Part]]:
         worth = dict(zip(parts, worths(self.weights, episode, parts), strict=True))
         ordered = sorted(free, key=worth.__getitem__)

@@ -3,7 +3,7 @@
 import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from planlens.episodes.episode import Episode, Message
@@ -11,7 +11,7 @@ from planlens.episodes.parts import TOOLS, Part, parts_of, tools_without, withou
 from planlens.errors import PlanlensError
 from planlens.files import PathLike, to_json, write_atomically
 from planlens.storage.arrays import FORMAT_VERSION
-from planlens.storage.identity import Identity
+from planlens.storage.identity import ADDED
 
 if TYPE_CHECKING:  # a saved policy opens without torch
     from planlens.agents.context import PolicyContext
@@ -32,10 +32,10 @@ class PartPolicy(ABC):
     while its call stays.
     """
 
-    pin: Sequence[str] = ()
-    cap: int | None = None
-    tokenizer: str | None = None
-    placeholder: str = ""
+    pin: Sequence[str] = field(default=(), metadata=ADDED)
+    cap: int | None = field(default=None, metadata=ADDED)
+    tokenizer: str | None = field(default=None, metadata=ADDED)
+    placeholder: str = field(default="", metadata=ADDED)
     _file_kind: ClassVar[str]
 
     def __post_init__(self) -> None:
@@ -136,14 +136,6 @@ class PartPolicy(ABC):
         """For a `repr`."""
         return [f"at most {self.cap} tokens"] * (self.cap is not None)
 
-    def _fields(self) -> dict[str, Any]:
-        """Without the shared fields that are not set, which the first release did not have."""
-        unset = {field.name for field in fields(PartPolicy) if not getattr(self, field.name)}
-        return {name: value for name, value in vars(self).items() if name not in unset}
-
-    def _identity(self) -> Any:
-        return [type(self).__name__, [Identity(self._fields()).description]]
-
     def _packed(self) -> bytes:
-        values = {name: dict(value) if isinstance(value, Mapping) else value for name, value in self._fields().items()}
+        values = {name: dict(value) if isinstance(value, Mapping) else value for name, value in vars(self).items()}
         return (to_json({"kind": self._file_kind, "format_version": FORMAT_VERSION} | values, indent=1) + "\n").encode()

@@ -9,7 +9,7 @@ from typing import Any
 from planlens.agents.agent import PATIENCE, REMINDER, Agent, system_prompt
 from planlens.agents.calls import Answer, Choose, Fault, Listen, Player, Write
 from planlens.agents.context import PolicyContext, apply_policy, has_plan
-from planlens.agents.watching import Check, guided
+from planlens.agents.watching import AGAIN, Check, guided
 from planlens.environments.base import Environment, Observation
 from planlens.episodes.episode import GUARD, PLAN, Episode, Message, Span
 from planlens.episodes.grammar import ACTION_WRITTEN, find_command, find_thought
@@ -19,6 +19,8 @@ from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
 from planlens.models.engine.decoding import Decoding
 from planlens.prompts.template import Chat
+
+_TRIES = 3  # at writing an action that is not forbidden, after which the last one stands
 
 
 class _Crash(Fault):
@@ -98,19 +100,34 @@ class Play:
         checks: list[dict[str, Any]] = []
         check, extra = Check(step), 0.0
         uncached = 0.0
-        while not checks or check.response == "redo":
+        alarm = Check(step)  # the check that has the step taken again
+        while not checks or check.response in AGAIN:
             if checks:
-                self._messages[-2:] = [guided(self._messages[-2], check.guidance)]
-            chat, line = yield from apply_policy(self._context, step, self._messages)
-            chat = replace(chat, messages=(*chat.messages[:-1], guided(chat.messages[-1], self._whisper)))
-            answers.append((yield from self._act(step, chat, seen.choices, len(answers))))
-            uncached += self._context._meter.uncached(self._server.units(chat), answers[-1].prompt_tokens)
-            action, extra = self._say(answers[-1], seen.choices), extra + line["extra_tokens"]
+                alarm = check
+                self._discard(alarm)
+            history = self._watch._shown(self._messages) if self._watch else self._messages
+            chat, line = yield from apply_policy(self._context, step, history)
+            whisper = alarm.guidance if alarm.response == "forbid" else self._whisper
+            chat = replace(chat, messages=(*chat.messages[:-1], guided(chat.messages[-1], whisper)))
+            allowed = [choice for choice in seen.choices if choice not in alarm.forbidden] or seen.choices
+            temperature = self._agent.temperature if alarm.temperature is None else alarm.temperature
+            for more_tries in reversed(range(_TRIES)):
+                answers.append((yield from self._act(step, chat, allowed, len(answers), temperature)))
+                uncached += self._context._meter.uncached(self._server.units(chat), answers[-1].prompt_tokens)
+                action = self._say(answers[-1], seen.choices)
+                if not (more_tries and action in alarm.forbidden):
+                    break
+                self._messages.pop()
+                temperature = max(temperature, 1.0)
+            extra += line["extra_tokens"]
             if self._watch:
                 reply = reply_of(self._messages[-1])
-                check = yield from self._watch.checking(Turn(seen.text, reply, action or reply), answers[-1].state)
+                whole = replace(chat, messages=(*chat.messages, self._messages[-1]))
+                check = yield from self._watch.checking(
+                    Turn(seen.text, reply, action or reply), answers[-1].state, whole
+                )
             checks.append(asdict(check))
-            if check.response == "redo":
+            if check.response in AGAIN:
                 checks[-1]["discarded"] = reply_of(self._messages[-1])
         self._whisper = (check.guidance or "") if check.response == "whisper" else ""
         line = {"step": step, "action": action, "readable": action is not None, **line}
@@ -122,6 +139,14 @@ class Play:
             line |= {"seconds": sum(answer.seconds for answer in answers), "checks": checks}
         self._log.append(line)
         return action, check
+
+    def _discard(self, alarm: Check) -> None:
+        """Take the latest reply back. The episode keeps every step that a remedy hides."""
+        self._messages.pop()
+        if alarm.response == "redo":
+            self._messages[-1] = guided(self._messages[-1], alarm.guidance)
+        elif self._watch:
+            self._watch._keep(alarm, len(self._messages))
 
     def _carry_out(self, action: str) -> Observation:
         with crashes():
@@ -146,20 +171,20 @@ class Play:
             plan, self._plan_tokens = answer.text.strip(), answer.prompt_tokens + answer.new_tokens
         self._messages += [request, Message("assistant", plan, (PLAN,)), Message("user", GUARD_RESUME, (GUARD,))]
 
-    def _act(self, step: int, chat: Chat, choices: Sequence[str], attempt: int) -> Player[Answer]:
+    def _act(self, step: int, chat: Chat, choices: Sequence[str], attempt: int, temperature: float) -> Player[Answer]:
         agent, seed = self._agent, derive_seed(self._seed, step) + attempt
         call: dict[str, Any] = {"chat": chat, "is_step": True, "listen": self._listen, "seed": seed}
         call["edits"] = tuple(self._context._edits)
         if self._mode == "expert":
             return Answer(0, text=self._script[step])
         if self._mode == "free":
-            decoding = Decoding(agent.max_new_tokens, agent.temperature, ACTION_WRITTEN)
+            decoding = Decoding(agent.max_new_tokens, temperature, ACTION_WRITTEN)
             example = f"\nAction: {choices[seed % len(choices)] if choices else 'look'}"
             return (yield Write(decoding=decoding, example=example, **call))
         if not choices:
             raise PlanlensError(f'{self._original!r} lists no admissible commands at step {step}: use mode="free"')
         options = tuple(dict.fromkeys(choices))
-        return (yield Choose(choices=options, temperature=agent.temperature, **call))
+        return (yield Choose(choices=options, temperature=temperature, **call))
 
     def _say(self, answer: Answer, choices: Sequence[str]) -> str | None:
         """Add the reply to the history, and give its action."""

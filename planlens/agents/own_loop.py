@@ -26,10 +26,12 @@ class LoopPolicy:
     """What your function is handed beside its task. Call `compact` before each request, and send what it gives.
 
     `seed` is the same for this task and run under every policy: pass it to your model and your environment.
+    After `compact`, `temperature` is None unless a companion's remedy is to sample the next reply at that one.
     """
 
     def __init__(self, context: PolicyContext, watch: Any) -> None:
         self.seed = context.seed % 2**31
+        self.temperature: float | None = None
         self._context = context
         self._server = context._server
         self._watch = watch
@@ -57,17 +59,18 @@ class LoopPolicy:
         if self._log:
             self._log[-1]["new_tokens"] = self._latest_reply_tokens()
         context._server = beside
-        player = apply_policy(context, len(self._log), conversation.messages)
-        chat, line = next(drive([player], self._server, 1))
-        shown = chat.messages
-        line.pop("context", None)
+        steered = conversation.messages
         if self._watch:
             checked = len(self._watch.log)
             try:
-                shown = tuple(self._watch._steered(conversation.messages, list(shown)))
+                steered = self._watch._steered(steered, history.tools)
             finally:
                 if self._log:
                     self._log[-1]["checks"] += map(asdict, self._watch.log[checked:])
+            self.temperature = self._watch.log[-1].temperature if self._watch.log else None
+        chat, line = next(drive([apply_policy(context, len(self._log), steered)], self._server, 1))
+        shown = chat.messages
+        line.pop("context", None)
         prompt = beside.whole(replace(chat, messages=shown))
         units = self._server.units(prompt)
         tokens = len(units) if self._server.template else math.ceil(len(units) / BYTES_A_TOKEN)
@@ -94,11 +97,11 @@ def is_loop(agent: Any) -> bool:
 
 
 def play_own(
-    loop: Loop, task: Any, meta: Mapping[str, Any], context: PolicyContext, companion: Watcher | None
+    loop: Loop, task: Any, meta: Mapping[str, Any], context: PolicyContext, companion: Watcher | None, reader: Any
 ) -> dict[str, Any]:
     """The episode as a record of our format."""
     kind = str(meta.get("task_type", "task"))
-    watch = companion and companion.watch(str(meta.get("task", "")), task_type=kind, seed=context.seed)
+    watch = companion and companion.watch(str(meta.get("task", "")), task_type=kind, model=reader, seed=context.seed)
     policy = LoopPolicy(context, watch)
     result: Mapping[str, Any] = {}
     try:

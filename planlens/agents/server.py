@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from planlens.agents.calls import Answer, Call, Choose, ContextFull, Fault, Listen, Read, Score, Server, Write
 from planlens.episodes.grammar import OPEN_THINK, after_reasoning, opens_thought
@@ -57,7 +58,7 @@ class ModelServer(Server):
         template = self.model.template
         prompt = StepPrompt(template, call.chat).with_edits(*call.edits)
         if not isinstance(call, Choose):
-            return [prompt]
+            return [prompt.with_prefill(call.prefill) if isinstance(call, Write) else prompt]
         opening = prompt._opening
         replies = [opening + choice for choice in call.choices]
         ending = template.turn_end or template.next_header or template.tokenizer.eos_token or "\n"
@@ -99,7 +100,10 @@ class ModelServer(Server):
                 index = constrained([prompt.reply_ids for prompt in some], logprobs, call.temperature, call.seed)
                 tokens = len(self.model.template.encode_raw(call.choices[index], start=False))
                 state = measured.states.values[row + index, 0].ravel() if call.listen else None
-                answers.append(replace(answer, new_tokens=tokens, text=call.choices[index], state=state))
+                chances = tuple(special.softmax([values.sum() for values in logprobs]).tolist())
+                answers.append(
+                    replace(answer, new_tokens=tokens, text=call.choices[index], state=state, chances=chances)
+                )
             elif isinstance(call, Score):
                 answers.append(replace(answer, new_tokens=_through_action(some[0]), logprob=scores[row]["logprob"]))
             else:

@@ -50,8 +50,8 @@ class ToolPlay(Play):
         style = {STYLE: self._template.record_of(frame.style)} if self._template else {}
         return replace(super()._record(meta | style), tools=frame.tools)
 
-    def _act(self, step: int, chat: Chat, choices: Sequence[str], attempt: int) -> Player[Answer]:
-        decoding = Decoding(self._agent.max_new_tokens, self._agent.temperature)
+    def _act(self, step: int, chat: Chat, choices: Sequence[str], attempt: int, temperature: float) -> Player[Answer]:
+        decoding = Decoding(self._agent.max_new_tokens, temperature)
         seed = derive_seed(self._seed, step) + attempt
         edits = tuple(self._context._edits)
         example = f'<tool_call>{{"name": "{next(iter(self._schemas))}"}}</tool_call>'

@@ -8,6 +8,8 @@ from planlens.agents.calls import Listen, Server
 from planlens.episodes.episode import Message, Span
 from planlens.errors import PlanlensError
 
+AGAIN = ("redo", "collapse", "rewind", "forbid", "resample")  # the responses that take the step again
+
 
 @dataclass(frozen=True)
 class Check:
@@ -15,6 +17,8 @@ class Check:
 
     `response` says what to do: None, `"whisper"` (put `guidance` in the next prompt only), `"guide"` (keep it in the
     history), `"redo"` (keep it, and take this step again), `"stop"`, or `"dismissed"` by a person.
+    Four more take the step again: `"collapse"` and `"rewind"` without the `steps` of the loop, `"forbid"` without the
+    `forbidden` actions, and `"resample"` at a `temperature`.
     """
 
     step: int
@@ -27,6 +31,9 @@ class Check:
     fault: str | None = None
     tokens: float = 0
     seconds: float = 0.0
+    steps: tuple[int, ...] = ()
+    forbidden: tuple[str, ...] = ()
+    temperature: float | None = None
 
 
 class Stopped(PlanlensError):

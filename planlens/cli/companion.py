@@ -9,6 +9,7 @@ from typer import Argument, Option
 import planlens as pl
 from planlens.cli.agents import Seed
 from planlens.cli.shared import Format, Out, Overwrite, Text, all_episodes, model_options, with_groups
+from planlens.errors import PlanlensError
 
 app = typer.Typer(help="Catch a looping agent.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -24,7 +25,8 @@ def train(
     files: Logs,
     out: Out = Path("planlens-companion"),
     labels: Annotated[
-        str, Option(help="loop, soon, llm or a CSV file. Of several, the first trains the probe.")
+        str,
+        Option(help="loop, soon, llm, agentprocessbench, or a file of labels. Of several, the first trains the probe."),
     ] = "loop",
     layers: Annotated[Text, Option(help="Such as 5,15. By default 8, evenly spaced.")] = None,
     window: Annotated[int, Option(min=1, help="The last tokens of a reply whose states are averaged.")] = 10,
@@ -49,8 +51,15 @@ def scan(
     model: dict[str, Any],
     files: Logs,
     out: Out = Path("planlens-scan"),
-    probe: Annotated[Path | None, Option(help="A trained probe. With neither this nor --llm, text repetition.")] = None,
+    probe: Annotated[
+        Path | None, Option(help="A trained probe. With neither this nor --llm, the progress monitor.")
+    ] = None,
     llm: Annotated[bool, Option("--llm", help="Ask the model; with --probe, only where the probe fires.")] = False,
+    repetition: Annotated[bool, Option("--repetition", help="Look at the actions' words alone.")] = False,
+    disturbed: Annotated[
+        float | None, Option(help="Set the threshold so that this share of good runs gets an alarm. See --good.")
+    ] = None,
+    good: Annotated[Path | None, Option(help="Logs of good runs, for --disturbed. A probe has its own.")] = None,
     threshold: Annotated[float | None, Option(help="In place of the one for the false-alarm rate.")] = None,
     false_alarm_rate: FalseAlarms = 0.05,
     hits: Annotated[int, Option(min=1, help="Verdicts of trouble in a row that raise an alarm.")] = 1,
@@ -62,13 +71,38 @@ def scan(
 ) -> None:
     """Score each step of logged episodes, and write a page with the scores beside the text."""
     episodes = all_episodes(files, format)[:limit]
-    monitor: Any = pl.LLMMonitor() if llm else pl.RepetitionMonitor(0.9 if threshold is None else threshold)
-    name = "The LLM companion" if llm else "Text repetition"
+    if (repetition and (probe or llm)) or (disturbed is not None and (threshold is not None or not (good or probe))):
+        raise PlanlensError(
+            "--repetition goes with no other monitor. --disturbed needs --good or --probe, and no --threshold"
+        )
+    if good and disturbed is None:
+        raise PlanlensError("--good is for --disturbed: give the share of good runs that may get an alarm")
+    limits: dict[str, Any] = {} if threshold is None else {"threshold": threshold}
+    monitor: Any
     if probe:
-        first = pl.ProbeMonitor(probe, threshold=threshold, false_alarm_rate=false_alarm_rate)
-        monitor, name = (pl.Cascade(first, monitor), "The cascade") if llm else (first, "The probe")
+        monitor = pl.ProbeMonitor(
+            probe, false_alarm_rate=false_alarm_rate, disturbed=None if good else disturbed, **limits
+        )
+    else:
+        monitor = (pl.LLMMonitor if llm else pl.RepetitionMonitor if repetition else pl.ProgressMonitor)(**limits)
     reader = pl.load_model(**model, lazy=True) if probe or llm else None
+    if good and disturbed is not None:
+        monitor = pl.calibrate(monitor, all_episodes([good], format), disturbed, model=reader)
+        print(f"The threshold is {monitor.threshold:.3g}.")
+    name = (
+        "The probe"
+        if probe
+        else "The LLM companion"
+        if llm
+        else "Text repetition"
+        if repetition
+        else "The progress monitor"
+    )
+    if probe and llm:
+        monitor, name = pl.Cascade(monitor, pl.LLMMonitor()), "The cascade"
     table = pl.scan(
         monitor, episodes, model=reader, hits=hits, cooldown=cooldown, seed=seed, out=out, overwrite=overwrite
     )
+    for alarm in table[table["alarm"]].drop_duplicates("episode").head(5).itertuples():
+        print("".join(filter(str.isprintable, f"{alarm.episode}, step {alarm.step}: {alarm.reason}")))
     print(f"{name} raised {table['alarm'].sum()} alarms in {len(episodes)} episodes.\nReport: {out / 'report.html'}")

@@ -1,9 +1,10 @@
 """The probe companion: a verdict from the states of the generation already under way."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from planlens.episodes.turns import Turn
 from planlens.errors import PlanlensError
 from planlens.models.local.listening import Listener
 from planlens.probes.probe import as_probe, same_model
+from planlens.storage.identity import ADDED
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,7 @@ class ProbeMonitor:
     Args:
         probe: From `train_companion`, or its file.
         threshold: By default, the one that gave `false_alarm_rate` on the probe's held-out quiet steps.
+        disturbed: In place of that rate, the share of good runs that may get any alarm.
         any_model: Allow a model other than the probe's, if it has the same width.
     """
 
@@ -31,12 +34,17 @@ class ProbeMonitor:
     threshold: Any = None
     false_alarm_rate: float = 0.05
     any_model: bool = False
+    disturbed: float | None = field(default=None, metadata=ADDED)
 
     def __post_init__(self) -> None:
         probe = as_probe(self.probe)
         object.__setattr__(self, "probe", probe)
         if not re.fullmatch(r"reply(:\d+)?", probe.provenance.get("read", "reply")) or isinstance(probe.layer, str):
             raise PlanlensError(f"{probe!r} does not read a block's states on replies: fit one with train_companion")
+        if self.threshold is None and self.disturbed is not None:
+            if "quiet_runs" not in probe.training:
+                raise PlanlensError("this probe has no scores of whole runs: train it again, or use planlens.calibrate")
+            object.__setattr__(self, "threshold", run_threshold(probe.training["quiet_runs"], self.disturbed))
         if self.threshold is None:
             if "quiet_scores" not in probe.training or not 0 <= self.false_alarm_rate <= 1:
                 raise PlanlensError(
@@ -100,6 +108,19 @@ class Attachment:
     def seconds(self) -> float:
         """The time spent inside the hooks."""
         return self._listener.seconds
+
+
+def run_threshold(highest: Any, disturbed: float) -> float:
+    """From each good run's highest score, a threshold that a new one passes with a chance of at most `disturbed`."""
+    if not 0 < disturbed < 1:
+        raise PlanlensError(f"disturbed is a share of the good runs, between 0 and 1, and not {disturbed!r}")
+    rank = math.ceil((len(highest) + 1) * (1 - disturbed) - 1e-9)
+    if rank > len(highest):
+        raise PlanlensError(
+            f"{len(highest)} good runs are too few to disturb only {disturbed:.0%}: give at least "
+            f"{math.ceil(1 / disturbed - 1e-9) - 1}, or allow a larger share"
+        )
+    return float(np.sort(highest)[rank - 1])
 
 
 def alarm_threshold(quiet_scores: Any, rate: float) -> float:

@@ -1,8 +1,8 @@
 """From verdicts to alarms, and from alarms to interventions."""
 
 import time
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ import numpy as np
 from planlens.agents.calls import Fault, Listen, Player, Server, drive
 from planlens.agents.native import Conversation
 from planlens.agents.server import ModelServer, server_of
-from planlens.agents.watching import Check, Stopped, guided
+from planlens.agents.watching import AGAIN, Check, Stopped, guided
 from planlens.companion.llm import LLMMonitor
 from planlens.companion.monitors import parts_of
 from planlens.companion.probe import ProbeMonitor
+from planlens.companion.reader import Reader
+from planlens.companion.remedies import prescribed, remedied
 from planlens.companion.verdict import (
     DEGRADED,
     DRIFTING,
@@ -24,12 +26,16 @@ from planlens.companion.verdict import (
     Monitor,
     MonitorContext,
     Verdict,
+    quoted,
 )
 from planlens.episodes.episode import Episode, Message
+from planlens.episodes.readers.blocks import tool_definitions
 from planlens.episodes.turns import Turn, action_in, turns_of
 from planlens.errors import PlanlensError, warn
+from planlens.prompts.template import Chat
+from planlens.storage.identity import ADDED
 
-MODES, REMEDIES = ("whisper", "surface", "autonomous"), ("guide", "redo", "stop")
+MODES, REMEDIES = ("whisper", "surface", "autonomous"), ("guide", "stop", *AGAIN)
 GUIDANCE = {
     LOOPING: "You are repeating yourself. Do something that you have not tried yet.",
     DRIFTING: "You have left the task. Read it again, and do what it needs next.",
@@ -57,6 +63,9 @@ class Companion:
         cooldown: Steps after an alarm in which there is no other.
         guidance: Your own, in place of the monitor's or ours.
         remedy: `"guide"` keeps the guidance in the history, `"redo"` also takes the step again, `"stop"` ends the run.
+            Four more take the step again. `"collapse"` puts one line that says what was tried in the place of the
+            repeated steps. `"rewind"` hides every step since the loop began. `"forbid"` rules out the repeated actions
+            for one step. `"resample"` samples at `temperature`. The environment is never taken back.
         on_alarm: Given the `Check`, it returns True to accept, other guidance, or False to dismiss.
             By default a person is asked in the terminal.
         task_types: Watch only these kinds of task.
@@ -71,6 +80,7 @@ class Companion:
     remedy: str = "guide"
     on_alarm: Callable[[Check], Any] = ask_in_terminal
     task_types: Collection[str] | None = None
+    temperature: float = field(default=1.0, metadata=ADDED)
 
     def __post_init__(self) -> None:
         if not callable(self.monitor) or isinstance(self.monitor, type):
@@ -90,7 +100,7 @@ class Companion:
             object.__setattr__(self, "task_types", tuple(kinds))
 
     def watch(self, task: str = "", *, task_type: str | None = None, model: Any = None, seed: int = 0) -> "Watch":
-        """Start to watch one episode. `model` is for an `LLMMonitor` that has none of its own."""
+        """Start to watch one episode. `model` reads along for a probe, and serves an `LLMMonitor` that has none."""
         if model is None and any(isinstance(m, LLMMonitor) and m.model is None for m in parts_of(self.monitor)):
             raise PlanlensError("the LLMMonitor has no model to ask: give one to it, or here with model=")
         if self.task_types is not None and task_type is None:
@@ -121,75 +131,121 @@ class Watch:
         self.log: list[Check] = []
         self._turns: list[Turn] = []
         self._hits, self._quiet_until = 0, -1
-        self._seen = 0  # the steps that `compact` has looked at
-        self._latest: Check | None = None  # its check of the last of them
-        self._lasting: dict[int, Check] = {}  # by step, the checks whose response stays in the history
+        self._memory: dict[str, Any] = {}  # the monitor's
+        self._reader: Reader | None = None
+        self._seen = 0  # the steps of the user's messages that have been looked at
+        self._lasting: list[tuple[int, Sequence[int], str | None]] = []  # as `remedied` takes them
 
-    def check(self, reply: str | None, observation: str = "", *, action: str | None = None, state: Any = None) -> Check:
-        """Look at the agent's `reply` to `observation`, before its action is carried out. It never raises."""
+    def check(
+        self, reply: Any, observation: str = "", *, action: str | None = None, state: Any = None, tools: Any = ()
+    ) -> Check:
+        """Look at the agent's `reply` to `observation`, before its action is carried out.
+
+        `reply` may instead be all the agent's messages so far, as `compact` takes them, with their `tools`. The new
+        steps among them are looked at, and the watch's model reads them for a probe. A monitor's fault never raises.
+        """
+        if isinstance(reply, list | tuple):
+            history = Conversation(reply).plain
+            if not self._catch_up(history, tools, state):
+                raise PlanlensError("these messages hold no reply of the agent: give them with the reply to look at")
+            return self.log[-1]
         reply = str(reply or "")
         turn = Turn(str(observation or ""), reply, action_in(reply) if action is None else str(action))
         return next(drive([self.checking(turn, state)], None, 1))
 
-    def compact(self, messages: Iterable[Any]) -> list[Any]:
+    def compact(self, messages: Iterable[Any], *, tools: Any = ()) -> list[Any]:
         """Look at the steps that are new in your agent's whole history, and give the messages to send next.
 
-        They come back as the same type, with any guidance in them. Under the remedy `stop` it raises `PlanlensError`.
+        They come back as the same type, with the remedy applied. `log[-1].temperature` is set for `resample`.
+        Under the remedy `stop` it raises `PlanlensError`.
         """
         conversation = Conversation(messages)
-        return conversation.like_the_originals(self._steered(conversation.messages, conversation.messages))
+        return conversation.like_the_originals(self._steered(conversation.messages, tools))
 
-    def _steered(self, history: list[Message], shown: list[Message]) -> list[Message]:
-        """`shown` is what a policy has left of the history."""
-        episode = Episode("history", tuple(history))
+    def _steered(self, history: list[Message], tools: Any) -> list[Message]:
+        if not self._catch_up(history, tools, None):
+            return history
+        latest = self.log[-1]
+        if latest.response == "stop":
+            raise Stopped(f"The companion stopped this run: {latest.reason}")
+        *earlier, last = self._shown(history)
+        return [*earlier, guided(last, latest.guidance if latest.response in ("whisper", "forbid") else None)]
+
+    def _catch_up(self, history: list[Message], tools: Any, state: Any) -> bool:
+        """Look at each new step, which a remedy can hide but no longer prevent. False if there is no step."""
+        episode = Episode(
+            "conversation", tuple(history or [Message("user")]), tools=tool_definitions(list(tools or ()))
+        )
+        turns = turns_of(episode)
+        if len(turns) < self._seen:
+            raise PlanlensError(
+                "these messages hold fewer steps than before: give the whole history, and one watch a run"
+            )
         self._task = self._task or episode.task
-        for turn in turns_of(episode)[self._seen :]:
-            self._latest = next(drive([self.checking(turn, None)], None, 1))
-            if self._latest.response in ("guide", "redo"):
-                self._lasting[self._seen] = self._latest
+        states = {len(turns) - 1: state} if state is not None else self._read(episode)
+        ends = [*episode.steps[1:], len(history)]
+        for step in range(self._seen, len(turns)):
+            check = next(drive([self.checking(turns[step], states.get(step), is_done=True)], None, 1))
+            repeats = turns[step].action in [turns[earlier].action for earlier in check.steps]
+            hides_it = check.response in ("redo", "rewind") or (check.response == "collapse" and repeats)
+            self._keep(check, ends[step], [step] * hides_it)
             self._seen += 1
-        if self._latest and self._latest.response == "stop":
-            raise Stopped(f"The companion stopped this run: {self._latest.reason}")
-        starts = [*episode.steps, len(history)]
-        changed: dict[int, Message | None] = {}
-        for step, check in self._lasting.items():
-            if step + 1 >= len(starts):
-                continue
-            last = starts[step + 1] - 1
-            if check.response == "redo":  # the step has been carried out, so it can only be left out of the prompt
-                own = [i for i in range(starts[step], last + 1) if i == starts[step] or history[i].role == "tool"]
-                changed |= dict.fromkeys(map(id, (history[index] for index in own if len(own) > 1)))
-                changed |= dict.fromkeys(map(id, history[starts[step] : last + 1] if len(own) == 1 else ()))
-                last = next(i for i in range(last, -1, -1) if changed.get(id(history[i]), True))
-            changed[id(history[last])] = guided(changed.get(id(history[last])) or history[last], check.guidance)
-        shown = list(filter(None, (changed.get(id(message), message) for message in shown)))
-        whisper = self._latest.guidance if self._latest and self._latest.response == "whisper" else None
-        return [*shown[:-1], guided(shown[-1], whisper)]
+        return bool(turns)
 
-    def checking(self, turn: Turn, state: np.ndarray | None) -> Player[Check]:
+    def _read(self, episode: Episode) -> dict[int, np.ndarray]:
+        if not (self._companion._probes and self._is_on and len(episode.steps) > self._seen):
+            return {}
+        if self._reader is None:
+            listen = self._server and self._companion._listening(self._server)
+            if not (listen and isinstance(self._server, ModelServer)):
+                raise PlanlensError("a probe needs a local model that reads along: give it as watch(task, model=…)")
+            self._reader = Reader(self._server, listen)
+        try:
+            return self._reader.states(episode, self._seen)
+        except PlanlensError as error:
+            warn(f"the probe's model could not read this step: {error}")
+            return {}
+
+    def _keep(self, check: Check, length: int, also_hidden: Sequence[int] = ()) -> None:
+        """Have `_shown` apply the check's remedy from now on. `length` is the history's at the check."""
+        if check.response in ("collapse", "rewind"):
+            self._lasting.append((length, [*check.steps, *also_hidden], check.guidance))
+        elif check.response in ("guide", "redo"):
+            self._lasting.append((length, also_hidden, check.guidance))
+
+    def _shown(self, history: Sequence[Message]) -> list[Message]:
+        return remedied(history, self._lasting)
+
+    def checking(
+        self, turn: Turn, state: np.ndarray | None, chat: Chat | None = None, is_done: bool = False
+    ) -> Player[Check]:
         self._turns.append(turn)
         check = Check(len(self._turns) - 1)
         if self._is_on:
-            check = yield from self._looked(check, state)
+            check = yield from self._looked(check, state, chat)
         if check.alarm:
             self._hits, self._quiet_until = 0, check.step + self._companion.cooldown
             check = self._responded(check)
-        if check.response == "redo":
+        if check.response in AGAIN and not is_done:
             self._turns.pop()
         if check.fault and not any(earlier.fault for earlier in self.log):
             warn(f"the companion failed, and the agent goes on without it at that step: {check.fault}")
         self.log.append(check)
         return check
 
-    def _looked(self, check: Check, state: np.ndarray | None) -> Player[Check]:
-        companion, context = self._companion, MonitorContext(self._task, check.step, self._seed, state, self._server)
+    def _looked(self, check: Check, state: np.ndarray | None, chat: Chat | None) -> Player[Check]:
+        companion = self._companion
+        context = MonitorContext(
+            self._task, check.step, self._seed, state, self._server, memory=self._memory, _chat=chat
+        )
+        turns = self._turns if getattr(companion.monitor, "_reads_only", False) else list(self._turns)
         own = 0.0
 
         def look() -> Verdict | None:
             nonlocal own
             start = time.perf_counter()
             try:
-                return companion.monitor(list(self._turns), context)
+                return companion.monitor(turns, context)
             finally:
                 own += time.perf_counter() - start
 
@@ -205,14 +261,26 @@ class Watch:
             return check
         self._hits = 0 if verdict.status == ON_TRACK else self._hits + verdict.is_trouble
         alarm = verdict.is_trouble and self._hits >= companion.hits and check.step > self._quiet_until
-        guidance = (companion.guidance or verdict.guidance or GUIDANCE[verdict.status]) if alarm else None
+        guidance = (companion.guidance or verdict.guidance or self._advice(verdict.status)) if alarm else None
         check = replace(check, status=verdict.status, score=verdict.score, reason=verdict.reason)
-        return replace(check, alarm=alarm, guidance=guidance)
+        return replace(check, alarm=alarm, guidance=guidance, steps=tuple(verdict.steps) if alarm else ())
+
+    def _advice(self, status: str) -> str:
+        """Our own guidance, after the evidence if the step repeats an action."""
+        *earlier, latest = self._turns
+        same = [step for step, turn in enumerate(earlier) if turn.action == latest.action]
+        if not same:
+            return GUIDANCE[status]
+        result = self._turns[same[-1] + 1].observation
+        return f"You have done {quoted(latest.action)} before, and it gave {quoted(result)}. {GUIDANCE[status]}"
 
     def _responded(self, check: Check) -> Check:
         companion = self._companion
-        if companion.mode != "surface":
-            return replace(check, response="whisper" if companion.mode == "whisper" else companion.remedy)
+        if companion.mode == "whisper":
+            return replace(check, response="whisper")
+        if companion.mode == "autonomous":
+            check = replace(check, response=companion.remedy)
+            return prescribed(check, self._turns, companion.temperature, companion.guidance is not None)
         try:
             decision = companion.on_alarm(check)
         except Exception as error:

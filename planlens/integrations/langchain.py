@@ -22,6 +22,7 @@ from langgraph.runtime import Runtime
 from planlens.agents.context import PolicyContext
 from planlens.agents.native import Conversation, as_openai
 from planlens.agents.portable import get_policy
+from planlens.agents.server import server_of
 from planlens.agents.watching import Stopped
 from planlens.companion.watch import Companion, Watch
 from planlens.episodes.episode import Message
@@ -51,14 +52,21 @@ class _Compacting(AgentMiddleware):
     def _changed(self, request: ModelRequest) -> ModelRequest | AIMessage:
         system = [request.system_message] if request.system_message else []
         try:
-            kept = self._compact([*system, *request.messages], request)
+            kept, temperature = self._compact([*system, *request.messages], request)
         except Stopped as stop:
             return AIMessage(str(stop))
+        if temperature is not None:
+            request = request.override(model_settings=request.model_settings | {"temperature": temperature})
         has_system = bool(system) and isinstance(kept[0], SystemMessage)
         return request.override(system_message=kept[0] if has_system else None, messages=kept[has_system:])
 
-    def _compact(self, messages: list[Any], request: ModelRequest) -> list[Any]:
+    def _compact(self, messages: list[Any], request: ModelRequest) -> tuple[list[Any], float | None]:
+        """The messages to send, and the temperature if a remedy sets one."""
         raise NotImplementedError
+
+
+def _tools_of(request: ModelRequest) -> list[dict[str, Any]]:
+    return [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools]
 
 
 class PolicyMiddleware(_Compacting):
@@ -68,29 +76,35 @@ class PolicyMiddleware(_Compacting):
         super().__init__()
         self.policy = policy if hasattr(policy, "compact") else get_policy(policy)
 
-    def _compact(self, messages: list[Any], request: ModelRequest) -> list[Any]:
-        tools = [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools]
-        return self.policy.compact(messages, tools=tools)
+    def _compact(self, messages: list[Any], request: ModelRequest) -> tuple[list[Any], float | None]:
+        return self.policy.compact(messages, tools=_tools_of(request)), getattr(self.policy, "temperature", None)
 
 
 class CompanionMiddleware(_Compacting):
-    """A `Companion` for `create_agent(middleware=[…])`. `watches` has each conversation's, with its `log` of checks."""
+    """A `Companion` for `create_agent(middleware=[…])`. `watches` has each conversation's, with its `log` of checks.
 
-    def __init__(self, companion: Companion, *, task_type: str | None = None) -> None:
+    `model` is the local model that reads along for a probe.
+    """
+
+    def __init__(self, companion: Companion, *, model: Any = None, task_type: str | None = None) -> None:
         super().__init__()
         self.companion = companion
         self.watches: OrderedDict[str, Watch] = OrderedDict()  # by the id of the conversation's first message
         self._task_type = task_type
-        companion.watch(task_type=task_type)  # what it lacks shows now
+        self._model = None if model is None else server_of(model)
+        companion.watch(task_type=task_type, model=self._model)  # what it lacks shows now
 
-    def _compact(self, messages: list[Any], request: ModelRequest) -> list[Any]:
+    def _compact(self, messages: list[Any], request: ModelRequest) -> tuple[list[Any], float | None]:
         first = request.messages[0]
         key = first.id or digest(first.text)
-        watch = self.watches.pop(key, None) or self.companion.watch(first.text, task_type=self._task_type)
+        watch = self.watches.pop(key, None) or self.companion.watch(
+            first.text, task_type=self._task_type, model=self._model
+        )
         self.watches[key] = watch
         while len(self.watches) > _WATCHED:
             self.watches.popitem(last=False)
-        return watch.compact(messages)
+        kept = watch.compact(messages, tools=_tools_of(request))
+        return kept, watch.log[-1].temperature if watch.log else None
 
 
 class AgentsModel(SimpleChatModel):

@@ -8,7 +8,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any
@@ -17,6 +17,7 @@ from planlens.hashing import digest
 from planlens.storage.activations import Activations
 
 DECLARED = "planlens_identity"
+ADDED = {"added": True}  # for a field that a release added: at its default, earlier runs still resume
 _DEEPEST = 40  # objects within objects
 
 
@@ -99,6 +100,9 @@ class Identity:
             return thing._identity()
         if is_dataclass(thing) or isinstance(thing, Activations):
             values = {key: value for key, value in vars(thing).items() if key not in ("_file", "_account")}
+            for field in fields(thing) if is_dataclass(thing) else ():
+                if field.metadata == ADDED and values[field.name] == field.default:
+                    del values[field.name]
             return [type(thing).__name__, self._each(values)]
         for method in ("tolist", "to_json"):  # arrays, tensors and tables
             if callable(getattr(thing, method, None)):

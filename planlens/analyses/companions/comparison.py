@@ -17,6 +17,7 @@ from planlens.agents.outcomes import ERRORS
 from planlens.agents.own_loop import is_loop
 from planlens.agents.portable import Counter
 from planlens.agents.server import server_of
+from planlens.agents.watching import AGAIN
 from planlens.analyses.companions import judge as judging
 from planlens.analyses.stress.experiment import AgentLike, record
 from planlens.analyses.stress.own import OwnLoop
@@ -33,7 +34,7 @@ from planlens.report.result import Result
 from planlens.storage.folder import Folder, Kind
 
 NONE, RANDOM, ALL = "none", "random", "all"
-_ACTED = ("whisper", "guide", "redo", "stop")
+_ACTED = ("whisper", "guide", "stop", *AGAIN)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,6 +137,7 @@ def compare_companions(
     *,
     random_like: str | None = None,
     judge: Any = None,
+    model: Any = None,
     runs: int = 1,
     seed: int = 0,
     out: PathLike | None = None,
@@ -147,6 +149,7 @@ def compare_companions(
 
     Args:
         agent: As in `stress`. The policy that your own function is handed adds each companion's guidance.
+        model: Beside your own function, the local model that reads along for a probe, or that an `LLMMonitor` asks.
         random_like: The name of an arm. It adds `random`, which intervenes in the same mode and as often, at random
             steps.
         judge: A model that rates each run from 0 to 10. Its ratings count only if it tells the tasks' solutions from
@@ -162,9 +165,11 @@ def compare_companions(
     if is_loop(agent):
         if judge is not None:
             raise PlanlensError("a judge is tested on the tasks' solutions, which your own loop lacks: leave it out")
-        player = OwnLoop(agent)  # type: ignore[arg-type]
+        player = OwnLoop(agent, reader=None if model is None else server_of(model))  # type: ignore[arg-type]
         server: Server = Counter()
         tasks = list(tasks)
+    elif model is not None:
+        raise PlanlensError("model is for your own loop: an Agent's companion uses the agent's model")
     else:
         player = agent if isinstance(agent, Agent) else Agent(agent)
         tasks = checked_tasks(tasks)

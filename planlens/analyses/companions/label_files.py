@@ -100,7 +100,9 @@ def _table_rows(table: Any) -> Iterator[_Row]:
 def _file_rows(path: Path) -> Iterator[_Row]:
     """The header is the first row that names the three columns, whatever separates them."""
     if not path.exists():
-        raise PlanlensError(f"cannot read labels from {path} (no such file): use loop, soon, or a CSV file")
+        raise PlanlensError(
+            f"cannot read labels from {path} (no such file): use loop, soon, agentprocessbench, or a CSV file"
+        )
     if is_archive(path) or path.suffix.lower() == ".xls":
         raise PlanlensError(f"{path} is a workbook or another packed file: save the sheet of labels as CSV")
     lines = io.StringIO(read_text(path)).readlines()

@@ -1,7 +1,9 @@
-"""Labels for steps: from a stated rule, from a monitor, or from the user."""
+"""Labels for steps: from a stated rule, from a monitor, from a public data set, or from the user."""
 
+import os
 from collections.abc import Mapping, Sequence
 from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,13 @@ import pandas as pd
 from sklearn.metrics import cohen_kappa_score
 
 from planlens.analyses.companions.label_files import WORDS, given_labels
+from planlens.analyses.companions.public_labels import (
+    AGENT_RX_CREDIT,
+    PROCESS_BENCH,
+    PROCESS_BENCH_CREDIT,
+    agent_rx_labels,
+    process_bench_labels,
+)
 from planlens.analyses.companions.scan import scan
 from planlens.companion.llm import LLMMonitor
 from planlens.episodes.episode import Episode
@@ -41,6 +50,13 @@ def label_table(
     for name, source in sources.items():
         if isinstance(source, str) and source in RULES:
             columns[name] = pd.Series(np.concatenate([by_rule(episode, source) for episode in episodes]), index)
+        elif _is_process_bench(source) or _is_agent_rx(source):
+            public = (
+                agent_rx_labels(Path(source).expanduser(), episodes)
+                if _is_agent_rx(source)
+                else process_bench_labels(episodes)
+            )
+            columns[name] = pd.Series([public.get(key, np.nan) for key in index], index)
         elif callable(source):
             verdicts = scan(source, episodes, model=model, seed=seed, progress=progress).set_index(KEYS)["status"]
             columns[name] = verdicts.str.lower().map(WORDS)
@@ -84,10 +100,22 @@ def describe_source(source: Any) -> str:
         return f"by rule: {RULES[source]}"
     if isinstance(source, LLMMonitor):
         return "model-labelled, by the LLM companion"
+    if _is_process_bench(source) or _is_agent_rx(source):
+        return AGENT_RX_CREDIT if _is_agent_rx(source) else PROCESS_BENCH_CREDIT
     return "by a monitor" if callable(source) else "the user's"
 
 
+def _is_process_bench(source: Any) -> bool:
+    return isinstance(source, str) and source.lower() == PROCESS_BENCH
+
+
+def _is_agent_rx(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".json")
+
+
 def _name(source: Any) -> str:
+    if _is_process_bench(source) or _is_agent_rx(source):
+        return "AgentRx" if _is_agent_rx(source) else "AgentProcessBench"
     if isinstance(source, str) and source in RULES:
         return source
     if isinstance(source, LLMMonitor):

@@ -21,7 +21,7 @@ def fill_scan_report(report: Report, table: pd.DataFrame, monitor: str) -> None:
         report.note(f"the first {_EPISODES_SHOWN} episodes are shown, and scan.csv has them all.")
     for rank, (name, line) in enumerate(episodes[:_EPISODES_SHOWN].iterrows()):
         rows = table[table["episode"] == name]
-        status = rows["status"].fillna("") + rows["alarm"].map({True: ": alarm", False: ""})
+        status = rows["status"].fillna("") + (": alarm. " + rows["reason"]).where(rows["alarm"], "")
         labels = [
             f"step {step}, score {number(score)}\n{said}"
             for step, score, said in zip(rows["step"], rows["score"], status, strict=True)

@@ -27,6 +27,8 @@ from planlens.storage.folder import Folder, Kind
 from planlens.storage.identity import Identity
 from planlens.storage.parts import Parts
 
+_LIVE_ONLY = ["response", "seconds", "steps", "forbidden", "temperature"]
+
 
 class Scan(ResultTable):
     _kind = Kind("scan", "Companion scan", ("scan.csv",))
@@ -85,7 +87,7 @@ def scan(
             return name, lines
 
         done = dict(drive(map(watched, names), None, batch_size))
-        return pd.DataFrame([line for name in names for line in done[name]]).drop(columns=["response", "seconds"])
+        return pd.DataFrame([line for name in names for line in done[name]]).drop(columns=_LIVE_ONLY)
 
     known = Identity(companion)
     asked = [part.model for part in parts_of(monitor) if isinstance(part, LLMMonitor) and part.model]

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from planlens.analyses.companions import labels as labelling
+from planlens.analyses.companions.baselines import text_scores
 from planlens.analyses.companions.labels import KEYS
-from planlens.analyses.companions.scan import scan
 from planlens.analyses.resuming import key_of, resumable
-from planlens.companion.monitors import RepetitionMonitor
 from planlens.companion.probe import alarm_threshold
 from planlens.episodes.episode import Episode
 from planlens.episodes.io import Source, read_episodes
+from planlens.episodes.outcome import succeeded
 from planlens.errors import PlanlensError
 from planlens.files import PathLike, guarding_inputs
 from planlens.hashing import digest
@@ -38,7 +38,7 @@ from planlens.storage.activations import Activations
 from planlens.storage.folder import Folder, Kind, figures
 
 PENALTIES = (10.0, 100.0, 1000.0)  # on states scaled to unit variance
-PROBE, TEXT = "probe", "repeated action"
+PROBE = "probe"
 _LAYERS = 8
 
 
@@ -136,8 +136,9 @@ def train_companion(
     Args:
         episodes: Transcripts, or what `record` gave.
         labels: `"loop"` (the action has already occurred twice), `"soon"` (the first such step comes within 3), a
-            monitor such as an `LLMMonitor`, or a table or CSV file with episode, step and label. Of a list or a
-            dictionary, the first trains the probe and the rest are compared with it.
+            monitor such as an `LLMMonitor`, a table or CSV file with episode, step and label, `"agentprocessbench"`
+            for that data set's own labels, or AgentRx's JSON file of labels. Of a list or a dictionary, the
+            first trains the probe and the rest are compared with it.
         layers: Those to choose among, inside each fold. By default 8, evenly spaced.
         false_alarm_rate: The share of quiet steps that raise an alarm, in the scores that need a threshold.
         states: An earlier training's, so that the model does not read the episodes again.
@@ -168,7 +169,7 @@ def train_companion(
         states = _reply_states(model, prompts, model.provenance() | provenance, folder, progress)
     elif states.provenance.get("episodes") != source:
         raise PlanlensError("these states are of other episodes, another window or another model: leave them out")
-    baselines = _baselines(episodes)
+    baselines, _ = text_scores(episodes)
     keys = pd.MultiIndex.from_frame(states.rows[KEYS])
     labelled = states.select(keys.isin(target.index))
     notes = [*notes, *_left_out(keys, target.index)]
@@ -185,7 +186,7 @@ def train_companion(
     predictions = data.rows[KEYS].assign(fold=data.folds, label=data.labels > 0, **values)
 
     first = next(iter(sources.values()))
-    training = {"labels": labelling.describe_source(first), "quiet_scores": _quiet_scores(data, found.probe)}
+    training = {"labels": labelling.describe_source(first), **_quiet_scores(data, found.probe, episodes)}
     scored = _scores(predictions, list(values), data.groups, _onsets(episodes, target, first), false_alarm_rate, seed)
     return CompanionTraining(
         replace(found.probe, training=found.probe.training | training),
@@ -225,25 +226,24 @@ def _reply_states(
     return Activations(np.stack(table["state"]), rows, provenance["layers"], provenance=provenance)
 
 
-def _baselines(episodes: Sequence[Episode]) -> pd.DataFrame:
-    action, reply = (
-        scan(RepetitionMonitor(of=of), episodes, progress=False).set_index(KEYS) for of in ("action", "reply")
-    )
-    steps, text = action.index.get_level_values("step"), action["observation"] + "\n" + action["reply"]
-    return pd.DataFrame({TEXT: action["score"], "repeated reply": reply["score"], "step index": steps, "text": text})
+def _quiet_scores(data: Dataset, probe: Probe, episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    """What the chosen layer and penalty give, held out, to quiet steps (thinned to 1,000) and at most in each good run.
 
-
-def _quiet_scores(data: Dataset, probe: Probe) -> list[float]:
-    """The probabilities that the chosen layer and penalty give to held-out quiet steps, thinned to 1,000."""
+    A run is good if it succeeded, or, where its log does not say, if none of its steps is labelled as trouble.
+    """
     method = Method("logistic", (probe.training["alpha"],), True, 0.5)
     learner, active = method.learner(data, probe.layer), data.labels > 0
 
     def predict(train: np.ndarray, test: np.ndarray) -> np.ndarray:
         return learner.predict("logistic", method.alphas[0], train, test, active[train, None])[:, 0]
 
-    quiet = probe._calibration.probability(out_of_fold(data, np.arange(len(active)), predict))[~active]
-    count = min(1000, len(quiet))
-    return np.quantile(quiet, np.arange(1, count + 1) / count - 1e-9, method="inverted_cdf").tolist()
+    chances = probe._calibration.probability(out_of_fold(data, np.arange(len(active)), predict))
+    count = min(1000, (~active).sum())
+    steps = np.quantile(chances[~active], np.arange(1, count + 1) / count - 1e-9, method="inverted_cdf")
+    runs = data.rows[["episode"]].assign(chance=chances, active=active).groupby("episode").max()
+    outcomes = {episode.id: succeeded(episode) for episode in episodes}
+    is_good = [not trouble if outcomes[name] is None else outcomes[name] for name, trouble in runs["active"].items()]
+    return {"quiet_scores": steps.tolist(), "quiet_runs": sorted(runs["chance"][is_good].tolist())}
 
 
 def _onsets(episodes: Sequence[Episode], target: pd.Series, source: Any) -> pd.Series:

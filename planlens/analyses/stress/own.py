@@ -25,6 +25,7 @@ class OwnLoop:
 
     play: Loop
     companion: Watcher | None = None
+    reader: Server | None = None  # reads along for the companion
 
 
 def own_subjects(loop: OwnLoop, tasks: Any, runs: int, seed: int) -> list[Subject]:
@@ -42,7 +43,7 @@ def own_subjects(loop: OwnLoop, tasks: Any, runs: int, seed: int) -> list[Subjec
             raise PlanlensError(
                 f"cannot copy the task {task!r:.60} ({error}): open what it needs in your function"
             ) from None
-        return play_own(loop.play, own, meta, PolicyContext(server, arm, seed), loop.companion)
+        return play_own(loop.play, own, meta, PolicyContext(server, arm, seed), loop.companion, loop.reader)
 
     subjects: dict[str, Subject] = {}
     for number, task in enumerate(listed):

@@ -1,0 +1,59 @@
+"""What a result says once its noise is gone: clocks, ids, and the action's own words."""
+
+import re
+
+_NOISE = re.compile(
+    r"""
+      \d{4}-\d\d-\d\d[T\ ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:Z|[+-]\d\d:?\d\d)?   # a date with its time
+    | (?<![\w:.])\d{1,2}:\d\d:\d\d(?:[.,]\d+)?                                    # a time of day, or time gone
+    | \b1\d{9}(?:\d{3}|\.\d+)?\b                                                  # seconds since 1970
+    | \b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b                             # a UUID
+    | (?<!0x)\b(?=[0-9a-f]*\d)(?=[0-9a-f]*[a-f])[0-9a-f]{8,}\b                    # a random hexadecimal id
+    | (?<=\bat\ )0x[0-9a-f]+(?=>)                                                 # an object's address
+    | \b(?:req|request|trace|span|correlation|session|ray|incident|ref)
+      (?:[\ _-]?id\W{1,4}|[_-]|\W{1,3}(?=[\w-]*\d))[\w-]+
+    | \b(?:pid|attempt|retry|nonce|timestamp|ts|elapsed|duration|latency|took|uptime)(?:_\w+)?\W{1,4}\d[\d.]*
+    | /tmp/[\w-]*\d[\w-]*
+    """,
+    re.VERBOSE,
+)
+_DURATION = re.compile(r"(?<![\w.])(?:\d[\d.]* ?(?:[mµn]?s|secs?|seconds?|m|mins?|minutes?|h)(?![a-z]) ?)+")
+_COUNTDOWN = re.compile(r"\b(?:eta|remaining|left)\b")  # then a duration is the news
+_FAILURE = re.compile(
+    r"""(?<!\b0\ )(?<!\bno\ )(?<!without\ )(?:error|exception|\bfail(?:ed|ure|s)?)s?\b(?!\W{1,4}(?:null|none|false|0\b|\[\]))
+    | \b(?:traceback|denied|forbidden|unauthori[sz]ed|invalid|refused|rejected|timed?\ ?out|unknown|unable|fatal)\b
+    | \b(?:cannot|can't|could\ not|couldn't|does\ not|doesn't|did\ not|is\ not)\b
+    | \b(?:not\ (?:found|allowed|available|recogni))
+    | \b(?:no\ such|nothing\ (?:happens|found|to)|too\ many\ requests|rate\ limit|unavailable)
+    | \b(?:no|0)\ (?:\w+\ )?(?:results?|match(?:es)?|hits?|files|rows|documents|records|items)\b
+    """,
+    re.VERBOSE,
+)
+_SUCCESS = re.compile(r"\W*(?:ok|done|fixed|success\w*|updated|edited|changed|created|saved|wrote|applied|replaced)\b")
+_PASSING = re.compile(
+    r"timed? ?out|\b(?:429|50[234])\b|rate limit|too many|unavailable|temporar|try again|retry|connect"
+)
+_EDGE = 300  # characters at each end of a result, where a failure is announced
+_WORD = re.compile(r"\w+")
+
+
+def without_noise(text: str) -> str:
+    """In lower case, with single spaces, and with a mark for each clock reading and random id."""
+    text = _NOISE.sub("#", " ".join(text.lower().split()))
+    return text if _COUNTDOWN.search(text) else _DURATION.sub("# ", text)
+
+
+def without_echo(result: str, action: str) -> str:
+    """The result's words that its action does not have, so that "no file a.py" and "no file b.py" are the same."""
+    echoed = set(_WORD.findall(action))
+    return " ".join(word for word in _WORD.findall(result) if word not in echoed)
+
+
+def may_pass(failure: str) -> bool:
+    """Whether trying the same thing again is a fair answer to a failure."""
+    return bool(_PASSING.search(failure))
+
+
+def is_failure(result: str) -> bool:
+    """By English words such as "error" and "no results"."""
+    return not _SUCCESS.match(result) and any(_FAILURE.search(edge) for edge in (result[:_EDGE], result[-_EDGE:]))
