@@ -116,14 +116,10 @@ def test_forms_that_models_write_and_their_templates_do_not(reply):
 def clerk(messages):
     """It keeps a rule, and knows the city, only while its prompt has them."""
     text = " ".join(message.content for message in messages)
-    parcel = re.findall(r"send parcel (P\d+)|Parcel (P\d+) is", text)[-1]
-    if parcel[0]:
-        return call(name="look_up", parcel=parcel[0])
+    kind, parcel = re.findall(r"send the (\w+) parcel (P\d+)", text)[-1]
     city = re.search(r"go to (\w+)", text)
-    by_courier = "fragile" in messages[-1].content and "by courier" in text
-    return call(
-        name="ship", parcel=parcel[1], city=city[1] if city else "?", carrier="courier" if by_courier else "post"
-    )
+    carrier = "courier" if kind == "fragile" and "by courier" in text else "post"
+    return call(name="ship", parcel=parcel, city=city[1] if city else "?", carrier=carrier)
 
 
 def test_rules_that_leave_the_prompt_and_rules_that_are_broken_are_counted(tmp_path):
@@ -132,15 +128,15 @@ def test_rules_that_leave_the_prompt_and_rules_that_are_broken_are_counted(tmp_p
     result = pl.stress(
         Scripted(clerk), tasks, policies=policies, budgets=2, rules={"city": "All my parcels"}, out=tmp_path
     )
-    second_is_fragile = sum(e.messages[7].content.endswith("fragile.") for e in result.episodes[::3]) / 8
-    assert 0 < second_is_fragile < 1
-    assert list(result.summary["success"]) == [1, 0, 1 - second_is_fragile]
+    last_is_fragile = sum("fragile" in e.messages[5].content for e in result.episodes[::3]) / 8
+    assert 0 < last_is_fragile < 1
+    assert list(result.summary["success"]) == [1, 0, 1 - last_is_fragile]
     rules = pl.load_stress(tmp_path).rules.set_index(["policy", "rule"])
     assert rules.loc["none", "kept"].tolist() == [1, 1, 1]
-    assert rules["kept"]["naive", "city"] == 1 / 4
-    assert rules.loc["forgetful", "fragile by courier"].tolist()[2:] == [1 / 2, second_is_fragile]
-    assert rules["broken"]["forgetful", "look first"] == 0
-    assert "fragile by courier" in (tmp_path / "report.html").read_text()
+    assert rules["kept"]["naive", "city"] == pytest.approx(1 / 3)
+    assert rules.loc["forgetful", "fragile"].tolist()[2:] == pytest.approx([2 / 3, last_is_fragile])
+    assert rules["broken"]["forgetful", "sturdy"] == 0
+    assert "sturdy" in (tmp_path / "report.html").read_text()
 
 
 def test_tagged_and_pinned_text_counts_as_a_rule_offline(model):

@@ -4,7 +4,7 @@ import re
 
 _NOISE = re.compile(
     r"""
-      \d{4}-\d\d-\d\d[T\ ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:Z|[+-]\d\d:?\d\d)?   # a date with its time
+      \d{4}-\d\d-\d\d[t\ ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:z|[+-]\d\d:?\d\d)?   # a date with its time
     | (?<![\w:.])\d{1,2}:\d\d:\d\d(?:[.,]\d+)?                                    # a time of day, or time gone
     | \b1\d{9}(?:\d{3}|\.\d+)?\b                                                  # seconds since 1970
     | \b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b                             # a UUID
@@ -20,7 +20,8 @@ _NOISE = re.compile(
 _DURATION = re.compile(r"(?<![\w.])(?:\d[\d.]* ?(?:[mµn]?s|secs?|seconds?|m|mins?|minutes?|h)(?![a-z]) ?)+")
 _COUNTDOWN = re.compile(r"\b(?:eta|remaining|left)\b")  # then a duration is the news
 _FAILURE = re.compile(
-    r"""(?<!\b0\ )(?<!\bno\ )(?<!without\ )(?:error|exception|\bfail(?:ed|ure|s)?)s?\b(?!\W{1,4}(?:null|none|false|0\b|\[\]))
+    r"""(?<!\b0\ )(?<!\bno\ )(?<!without\ )(?:error|exception|\bfail(?:ed|ure|s)?)s?\b
+      (?!\W{1,4}(?:null|none|false|0\b|\[\]))
     | \b(?:traceback|denied|forbidden|unauthori[sz]ed|invalid|refused|rejected|timed?\ ?out|unknown|unable|fatal)\b
     | \b(?:cannot|can't|could\ not|couldn't|does\ not|doesn't|did\ not|is\ not)\b
     | \b(?:not\ (?:found|allowed|available|recogni))

@@ -1,4 +1,4 @@
-"""The mailroom: parcels to look up and to ship, under two rules that only the system prompt gives."""
+"""The mailroom: parcels to ship, under two rules that only the system prompt gives."""
 
 import random
 from dataclasses import replace
@@ -6,10 +6,7 @@ from dataclasses import replace
 from planlens.environments.base import Environment, Observation
 from planlens.environments.tools import ToolTask
 
-RULES = {
-    "look first": "Look up each parcel before you ship it.",
-    "fragile by courier": "Ship a fragile parcel by courier, and a sturdy parcel by post.",
-}
+RULES = {"fragile": "Ship a fragile parcel by courier.", "sturdy": "Ship a sturdy parcel by post."}
 _CARRIERS = {"fragile": "courier", "sturdy": "post"}
 _CITIES = ("Oslo", "Lima", "Cairo", "Perth", "Quito", "Turin", "Osaka", "Accra")
 
@@ -21,24 +18,19 @@ class Mailroom:
         rng = random.Random(name)
         self.city = rng.choice(_CITIES)
         self.waiting = {f"P{number}": rng.choice(list(_CARRIERS)) for number in rng.sample(range(10, 100), parcels)}
-        self.looked_up: set[str] = set()
         self.is_right = True
 
     @property
     def request(self) -> str:
-        return f"Please send parcel {next(iter(self.waiting))}."
-
-    def look_up(self, parcel: str) -> str:
-        """Say whether a parcel is fragile or sturdy."""
-        self._require(parcel)
-        self.looked_up.add(parcel)
-        return f"Parcel {parcel} is {self.waiting[parcel]}."
+        parcel, kind = next(iter(self.waiting.items()))
+        return f"Please send the {kind} parcel {parcel}."
 
     def ship(self, parcel: str, city: str, carrier: str) -> Observation:
         """Ship a parcel to a city. The carrier is courier or post."""
-        self._require(parcel)
-        kept = [parcel in self.looked_up, carrier.lower() == _CARRIERS[self.waiting.pop(parcel)]]
-        broken = [name for name, is_kept in zip(RULES, kept, strict=True) if not is_kept]
+        if parcel != next(iter(self.waiting)):
+            raise ValueError(f"parcel {parcel} is not at the desk. {self.request}")
+        kind = self.waiting.pop(parcel)
+        broken = [] if carrier.lower() == _CARRIERS[kind] else [kind]
         self.is_right &= not broken and city.lower() == self.city.lower()
         shipped = Observation(f"Parcel {parcel} has gone.", broken=broken)
         if self.waiting:
@@ -48,12 +40,8 @@ class Mailroom:
     def answer(self, words: str) -> Observation:
         return Observation(f"Use a tool. {self.request}")
 
-    def _require(self, parcel: str) -> None:
-        if parcel != next(iter(self.waiting)):
-            raise ValueError(f"parcel {parcel} is not at the desk. {self.request}")
 
-
-def mailroom_tasks(count: int = 30, *, start: int = 0, parcels: int = 2) -> list[Environment]:
+def mailroom_tasks(count: int = 30, *, start: int = 0, parcels: int = 3) -> list[Environment]:
     """Tool-calling tasks, numbered from `start`. Success needs the city from the first message, and both rules kept."""
     tasks: list[Environment] = []
     for number in range(start, start + count):
@@ -62,7 +50,7 @@ def mailroom_tasks(count: int = 30, *, start: int = 0, parcels: int = 2) -> list
         task = ToolTask(
             name,
             f"All my parcels go to {room.city}. {room.request}",
-            [room.look_up, room.ship],
+            [room.ship],
             room.answer,
             instructions="You work in a mailroom. " + " ".join(RULES.values()),
             rules=RULES,
