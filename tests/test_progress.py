@@ -55,6 +55,10 @@ BUSY = {
     "a debugger": [sh("next", f"> app.py({10 + n % 2})\n-> total = {n // 2}") for n in N],
     "machine steps": [sh("stepi", f"0x00005555555551a{n} in main ()") for n in N],
     "making records": [("create", {"name": f"u{n}"}, json.dumps({"id": str(random_id(n)), "error": None})) for n in N],
+    "deleting records": [("delete", {"id": str(random_id(n))}, f"deleted {random_id(n)}") for n in N],
+    "search and replace": [("search_replace", {"path": f"f{n}", "search": "a"}, "1 replacement") for n in N],
+    "inserting rows": [("query", {"sql": f"insert into t values ({n})"}, "1 row affected") for n in N],
+    "counted requests": [sh("status", f"at request {n}") for n in N],
     "retries that work": [sh("fetch", "503 Service Unavailable")] * 4 + [sh("fetch", "a page")],
     "a search of empty shelves": [("act", {"go": f"shelf {n}"}, f"On the shelf {n}, you see nothing.") for n in N],
 }
@@ -65,6 +69,10 @@ STUCK = {
     ],
     "an error that echoes the argument": [sh(f"cat d{n}/x.txt", f"cat: d{n}/x.txt: No such file") for n in N],
     "searches with one answer": [("web_search", {"q": f"frost {n}"}, "Ten tips on frost") for n in N],
+    "searches that echo their words": [
+        ("search", {"q": words}, f"No results for '{words}'")
+        for words in ("frost", "frost for beans", "no frost", "ice", "rime")
+    ],
     "a cycle of seven": [sh(f"cat f{n % 7}", f"text {n % 7}") for n in range(14)],
     "undoing with a counter": [
         ("edit", {"old": f"x{n % 2}", "new": f"x{1 - n % 2}"}, f"saved as revision {n}") for n in N
@@ -94,7 +102,7 @@ def test_each_step_is_read_once(monkeypatch):
     read = []
     monkeypatch.setattr(progress, "without_noise", lambda text: read.append(text) or text)
     pl.scan(pl.ProgressMonitor(), [run(BUSY["polling"] * 30)])
-    assert len(read) == 2 * 240
+    assert len(read) == 240
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,14 @@ def test_a_reasoning_model_gets_the_fields_that_it_takes():
     assert set(result.provenance["sampling"].values()) == {None}
 
 
+def test_a_server_that_does_not_say_which_field_it_refuses_gets_the_usual_ones():
+    result, _ = play(
+        lambda body: refusal("Bad request.") if "top_k" in body else completion("Action: up"), temperature=1
+    )
+    assert result.outcomes["success"].item() == 1
+    assert result.provenance["sampling"]["top_k"] is None
+
+
 def test_sampling_is_from_the_whole_distribution_unless_the_user_says_otherwise():
     result, requests = play(lambda body: completion("Action: up"), temperature=0.7, client={"options": {"top_k": 20}})
     sent = {"temperature": 0.7, "top_p": 1.0, "top_k": 20, "min_p": 0.0, "repetition_penalty": 1.0}

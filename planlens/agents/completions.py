@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from planlens.agents.calls import Answer, ContextFull, Fault, Write
+from planlens.agents.calls import TOO_LONG, Answer, ContextFull, Fault, Write
 from planlens.agents.native import as_openai
 from planlens.episodes.calls import Call, tool_call
 from planlens.episodes.episode import Message
@@ -48,6 +48,7 @@ class Dialect:
         self._limit = "max_completion_tokens" if "max_completion_tokens" in options else "max_tokens"
         self._refused: set[str] = set()
         self._returned: dict[str, dict[str, Any]] = {}  # what came with a turn of calls and goes back with it
+        self._has_sampled = False  # whether a request above temperature 0 has been answered
         self._lock = threading.Lock()
         self.sampling: dict[str, Any] = {}  # the settings of the latest step's request
 
@@ -77,6 +78,9 @@ class Dialect:
         sent = {*body} - {*self._options} | {key for turn in body["messages"] for key in turn}
         named = {key for key in (*_REFUSABLE, *_REASONING) if key in sent and re.search(rf"\b{key}\b", refusal)}
         if not (named and _REFUSAL.search(refusal)):
+            # Some servers do not say which field they refuse, and these few are not in OpenAI's API.
+            named = set() if self._has_sampled or TOO_LONG.search(refusal) else sent & {*WHOLE_DISTRIBUTION}
+        if not named:
             return False
         named = named - {"temperature"} or named  # a server may refuse a temperature only beside top_p
         with self._lock:
@@ -87,6 +91,7 @@ class Dialect:
 
     def answer(self, data: Any, call: Write) -> Answer | Fault:
         """It raises the usual errors if `data` is no chat completion."""
+        self._has_sampled |= call.decoding.temperature > 0
         choice = data["choices"][0]
         ending = choice.get("finish_reason")
         if ending not in _ENDINGS or choice.get("error"):

@@ -4,7 +4,7 @@ import re
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from planlens.companion.results_text import is_failure, may_pass, without_echo, without_noise
+from planlens.companion.results_text import is_failure, may_pass, plain_action, without_echo, without_noise
 from planlens.companion.verdict import LOOPING, ON_TRACK, STUCK, MonitorContext, Verdict, quoted, step_names
 from planlens.episodes.turns import Turn
 
@@ -15,7 +15,8 @@ _REPEATED = 1 / 4  # any other repeat, and a failure that may pass, such as a ti
 _PAUSED = 1 / 6  # a repeat of an action whose results had been advancing, as in slow polling
 _ADVANCING = 3  # different results of one action
 _NAMED = 12  # the latest steps that a verdict names
-_SEARCH = re.compile(r"""^(?:\W*\w+\W+)?\w*(?:search|grep)|"name": "\w*(?:search|query|find|grep|lookup)""")
+# A command such as "search[frost]", a tool such as "web_search", or a shell's grep.
+_SEARCH = re.compile(r"""^\w*(?:search|grep)|"name": "(?!\w*replace)\w*(?:search|find|grep|lookup)|"(?:grep|rg) """)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class _Ledger:
     def add(self, action: str, result: str) -> None:
         step = self.steps
         self.steps += 1
-        action, result = without_noise(action), without_noise(result)
+        action, result = plain_action(action), without_noise(result)
         failed = is_failure(result)
         is_passing = failed and may_pass(result)
         is_search = bool(_SEARCH.search(action))

@@ -11,12 +11,14 @@ _NOISE = re.compile(
     | (?<!0x)\b(?=[0-9a-f]*\d)(?=[0-9a-f]*[a-f])[0-9a-f]{8,}\b                    # a random hexadecimal id
     | (?<=\bat\ )0x[0-9a-f]+(?=>)                                                 # an object's address
     | \b(?:req|request|trace|span|correlation|session|ray|incident|ref)
-      (?:[\ _-]?id\W{1,4}|[_-]|\W{1,3}(?=[\w-]*\d))[\w-]+
+      (?:[\ _-]?id\W{1,4}|[_-]|\W{1,3}(?=[\w-]{4})(?=[\w-]*\d))[\w-]+
     | \b(?:pid|attempt|retry|nonce|timestamp|ts|elapsed|duration|latency|took|uptime)(?:_\w+)?\W{1,4}\d[\d.]*
     | /tmp/[\w-]*\d[\w-]*
     """,
     re.VERBOSE,
 )
+# In an action, any other id or time is what it acts on.
+_REQUEST_ID = re.compile(r"\b(?:(?:req|request|trace|correlation)[ _-]?id|nonce|idempotency[ _-]?key)\W{1,4}[\w-]+")
 _DURATION = re.compile(r"(?<![\w.])(?:\d[\d.]* ?(?:[mµn]?s|secs?|seconds?|m|mins?|minutes?|h)(?![a-z]) ?)+")
 _COUNTDOWN = re.compile(r"\b(?:eta|remaining|left)\b")  # then a duration is the news
 _FAILURE = re.compile(
@@ -38,6 +40,11 @@ _EDGE = 300  # characters at each end of a result, where a failure is announced
 _WORD = re.compile(r"\w+")
 
 
+def plain_action(action: str) -> str:
+    """In lower case, with single spaces, and without the id of its request."""
+    return _REQUEST_ID.sub("#", " ".join(action.lower().split()))
+
+
 def without_noise(text: str) -> str:
     """In lower case, with single spaces, and with a mark for each clock reading and random id."""
     text = _NOISE.sub("#", " ".join(text.lower().split()))
@@ -45,9 +52,14 @@ def without_noise(text: str) -> str:
 
 
 def without_echo(result: str, action: str) -> str:
-    """The result's words that its action does not have, so that "no file a.py" and "no file b.py" are the same."""
+    """The result's words that its action does not have, so that "no file a.py" and "no file b.py" are the same.
+
+    Short words go too, since an action has those by chance.
+    """
     echoed = set(_WORD.findall(action))
-    return " ".join(word for word in _WORD.findall(result) if word not in echoed)
+    return " ".join(
+        word for word in _WORD.findall(result) if word not in echoed and (len(word) > 3 or not word.isalpha())
+    )
 
 
 def may_pass(failure: str) -> bool:
