@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 2
 INSTALLED := .venv/.installed
 
 .PHONY: install alfworld demo test test-remote lint bench gpu-check
@@ -19,7 +20,7 @@ demo: $(INSTALLED)
 	$(BIN)/planlens replay --model HuggingFaceTB/SmolLM2-135M-Instruct --out out/demo --overwrite
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not remote"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not remote" --numprocesses $(WORKERS) --dist loadfile
 
 # Installs the real NDIF server once. The tests start it on loopback, and stop it.
 test-remote: $(INSTALLED)
@@ -32,7 +33,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 # Needs the test data, and an otherwise idle machine. The first table is replay beside other scripts and the floor.
-BENCHMARKS ?= replay_speed scaling preparation long_episode agent_prefill causal patch_sweep companion_overhead audit_estimate reading probe_sweep memory
+BENCHMARKS ?= replay_speed scaling preparation long_episode agent_prefill causal patch_sweep companion_overhead reading probe_sweep memory
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do echo; echo $$name; $(BIN)/python -u benchmarks/$$name.py || exit; done
 

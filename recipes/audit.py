@@ -40,7 +40,7 @@ def main(args: argparse.Namespace) -> None:
     for name in args.against:
         for by in ("age", "content"):
             try:
-                derived[f"by {by}, for {name}"] = result.policy(tokens[name], sized, by=by)
+                derived[f"by {by}, for {name}"] = result.policy(tokens[name], sized, by=by, force=args.force)
             except pl.PlanlensError as error:
                 report.note(f"no policy by {by} for the tokens of {name}: {error}.")
     tested = pl.stress(model, tasks, policies={name: name for name in args.against} | derived, **options)
@@ -133,5 +133,6 @@ if __name__ == "__main__":
     parser.add_argument("--audited", type=int, default=10, help="episodes to audit; up to half are held out")
     parser.add_argument("--check", type=int, default=3, help="parts to check exactly at each step")
     parser.add_argument("--against", nargs="+", default=["plan_protected", "masking"], help="the baselines")
+    parser.add_argument("--force", action="store_true", help="derive policies even if need is no more than chance")
     parser.add_argument("--budget", default="4", help="the baselines' budget")
     common.run(main, parser)

@@ -168,7 +168,9 @@ def test_convert(cli, log, tmp_path):
 def test_audit_and_its_policy(cli, log, folder, tmp_path):
     command = ["audit", log, "--model", folder, "--out", tmp_path / "a"]
     assert "The estimate takes about" in cli(*command, "--dry-run")[1] and not (tmp_path / "a").exists()
-    assert "LifetimePolicy(" in cli(*command, "--budget", 60)[1]
+    code, _, error = cli(*command, "--budget", 999)
+    assert (code, "cannot be told from its control" in error) == (2, True)
+    assert "LifetimePolicy(" in cli(*command, "--budget", 60, "--free", "system,task", "--force")[1]
     assert "holds a different run" in cli(*command, "--check", 1)[2]
     code, out, _ = cli(
         "stress", log, "--model", folder, "--policies", tmp_path / "a/policy.json", "--out", tmp_path / "s"

@@ -66,7 +66,7 @@ def test_the_tutorial_takes_an_openai_loop_and_a_langchain_agent_to_a_tested_pol
     for result in (names["result"], names["langchain_result"]):
         assert set(result.outcomes["outcome"]) <= {"success", "failure"}
         longest = result.steps.groupby("policy")["prompt_tokens"].max()
-        assert longest["derived"] <= names["CAP"] < longest["none"]
+        assert longest["derived"] <= names["CAP"] < longest["none"], longest
     assert names["state"]["messages"][-1].content
 
 

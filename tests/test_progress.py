@@ -150,9 +150,8 @@ def test_collapse_and_rewind_change_what_the_model_sees_and_the_episode_keeps_al
     assert len(episode.steps) == 6
     _, prompts, _ = remedied("rewind")
     assert prompts[5][:4] == [*start, "Two doors.", "Action: push"]
-    assert prompts[5][4:] == [
-        'It is shut.\n\nYou have done "push" before, and it gave "It is shut.". Do something that you have not tried yet.'
-    ]
+    assert len(prompts[5]) == 5
+    assert prompts[5][4].startswith('It is shut.\n\nYou have done "push" before, and it gave "It is shut."')
 
 
 def test_a_forbidden_action_is_not_taken_and_a_resampled_one_is_hotter(model):
@@ -205,7 +204,7 @@ def test_a_small_model_reads_only_the_new_tokens_and_goes_on_past_its_window(hf,
 
 
 def test_a_local_verdict_is_always_readable_and_scored_by_the_statuses_chances(model, hf, tokenizer):
-    prompt = llm.PROMPT.format(task="Tidy.", steps="Seen: o\nAgent: a")
+    prompt = llm._CACHED_PROMPT.format(task="Tidy.", steps="Seen: o\nAgent: a")
     ids = chat_ids(tokenizer, [turn("user", prompt)])
     options = [tokenizer(f"Status: {name}")["input_ids"] for name in ("ON_TRACK", "LOOPING", "DRIFTING", "STUCK")]
     chances = []

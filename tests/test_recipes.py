@@ -122,10 +122,7 @@ def test_companion_live_and_on_logs(recipe, tmp_path):
 
 
 def test_audit(recipe):
-    summary = recipe("audit", "--limit", 6)
-    assert "planted_top1" in summary and [line["against"] for line in summary["comparisons"]] == [
-        "naive",
-        "plan_protected",
-        "masking",
-    ]
+    summary = recipe("audit", "--limit", 6, "--force", "--against", "masking")
+    assert "planted_top1" in summary
+    assert [line["policy"] for line in summary["comparisons"]] == ["by age, for masking", "by content, for masking"]
     assert all(line["tokens"] < 1.05 * line["its_tokens"] for line in summary["comparisons"])

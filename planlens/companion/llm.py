@@ -18,13 +18,24 @@ from planlens.errors import PlanlensError
 from planlens.models.engine.decoding import Decoding
 from planlens.storage.identity import ADDED
 
+PROMPT = """An agent is working on this task: {task}
+
+Its latest steps:
+{steps}
+
+Judge how it is doing. ON_TRACK means that it makes progress, LOOPING that it repeats itself, DRIFTING that it has \
+left the task, and STUCK that it gets nowhere. Reply in three lines:
+Status: one of those four words
+Reason: one sentence
+Guidance: one sentence of advice to the agent"""
+
 _QUESTION = """Judge how the work is going. ON_TRACK means that it makes progress, LOOPING that it repeats itself, \
 DRIFTING that it has left the task, and STUCK that it gets nowhere. Reply in three lines:
 Status: one of those four words
 Reason: one sentence
 Guidance: one sentence of advice"""
-# What never changes comes first, so that a cache holds it.
-PROMPT = f"""You watch an agent. {_QUESTION}
+# For a loaded model, what never changes comes first, so that its cache holds that.
+_CACHED_PROMPT = f"""You watch an agent. {_QUESTION}
 
 Its task: {{task}}
 
@@ -77,9 +88,10 @@ class LLMMonitor:
         if (context.step + 1) % self.every:
             return None
         fields = {"{task}": context.task, "{steps}": as_lines(turns[-self.recent :])}
-        prompt = re.sub(r"\{task\}|\{steps\}", lambda match: fields[match[0]], self.prompt)
-        call = context._call(prompt, self.model)
-        if call["helper"].has_states:
+        is_loaded = getattr(self.model or context._server, "has_states", False)
+        wording = _CACHED_PROMPT if is_loaded and self.prompt == PROMPT else self.prompt
+        call = context._call(re.sub(r"\{task\}|\{steps\}", lambda match: fields[match[0]], wording), self.model)
+        if is_loaded:
             own = context._chat
             if own and self.model is None and self.prompt == PROMPT and not own.messages[-1].tool_calls:
                 call["chat"] = replace(own, messages=(*own.messages, Message("user", _QUESTION)))

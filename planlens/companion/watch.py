@@ -269,7 +269,7 @@ class Watch:
         """Our own guidance, after the evidence if the step repeats an action."""
         *earlier, latest = self._turns
         same = [step for step, turn in enumerate(earlier) if turn.action == latest.action]
-        if not same:
+        if not same or status not in (LOOPING, DEGRADED):
             return GUIDANCE[status]
         result = self._turns[same[-1] + 1].observation
         return f"You have done {quoted(latest.action)} before, and it gave {quoted(result)}. {GUIDANCE[status]}"

@@ -106,8 +106,8 @@ class Journal:
                     or meta.get("known", {}).get("inside", trial.inside) != trial.inside
                 ):
                     raise folder.different_run(
-                        f"its episode {record['id']!r} is missing from this one, or its task, companion, policy, "
-                        "probe or playing function has changed"
+                        f"its episode {record['id']!r} is missing from this one, or its task, loop, companion, policy "
+                        "or probe has changed"
                     )
                 if "known" not in meta and (trial.inside or trial.is_outdated(record)):
                     outdated += 1

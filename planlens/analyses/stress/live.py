@@ -82,8 +82,12 @@ def live_subjects(agent: Agent, server: Server, tasks: Any, runs: int, seed: int
 def _is_outdated(server: Server, agent: Agent, chooses: bool, record: Record) -> bool:
     """The first release chose commands without the template's opening of a reply, and read fewer action labels.
 
-    It also let an endpoint narrow the distribution that it sampled from.
+    It also let an endpoint narrow the distribution that it sampled from, let the LLM companion write freely, and gave
+    guidance on a loop without its evidence.
     """
+    checks = [check for line in record["meta"]["log"] for check in line.get("checks", ())]
+    if any(check["tokens"] or (check["alarm"] and check["status"] in ("LOOPING", "DEGRADED")) for check in checks):
+        return True
     if isinstance(server, Endpoint) and agent.temperature:
         return True
     if chooses and isinstance(server, ModelServer):
