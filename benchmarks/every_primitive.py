@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import planlens as pl
+from planlens.primitives.inputs import prompts_of
 
 
 def uses(model: Any, prompts: list[list[int]]) -> dict[str, Callable[[], np.ndarray]]:
@@ -21,6 +22,10 @@ def uses(model: Any, prompts: list[list[int]]) -> dict[str, Callable[[], np.ndar
     def logprobs(edits: Any = None) -> np.ndarray:
         scores = pl.logprobs(model, prompts, [reply] * len(prompts), edits=edits, progress=False)
         return np.concatenate(scores["token_logprobs"])
+
+    def attributed() -> np.ndarray:
+        rows = [prompt.with_reply(reply) for prompt in prompts_of(model, prompts)]
+        return pl.attribute_spans(model, rows, spans, progress=False)["estimate"].to_numpy()
 
     def generated(**options: Any) -> np.ndarray:
         return np.concatenate(pl.generate(model, prompts, max_new_tokens=3, **options)["ids"])
@@ -45,6 +50,7 @@ def uses(model: Any, prompts: list[list[int]]) -> dict[str, Callable[[], np.ndar
         "writes": lambda: pl.writes(model, prompts, progress=False).heads,
         "attention": lambda: pl.attention(model, prompts, spans, progress=False).values,
         "gradients": lambda: pl.gradients(model, prompts[:1], logit_difference, at=[-2, -1]).values,
+        "attribute_spans": attributed,
         "generate": generated,
         "generate, sampled and steered": lambda: generated(temperature=1.0, edits=pl.Add(direction, [layer], 0.3)),
         "Add": lambda: logprobs(pl.Add(direction, [layer], 0.3, relative=True)),

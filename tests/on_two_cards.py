@@ -42,7 +42,7 @@ def on_cards(shape, path):
 @pytest.mark.parametrize("use", on_cpu("llama"))
 @pytest.mark.parametrize("path", PATHS)
 def test_two_cards_give_the_numbers_of_the_cpu(path, use):
-    if use == "gradients" and path in ("trusted", "sandbox"):
+    if use in ("gradients", "attribute_spans") and path in ("trusted", "sandbox"):
         pytest.skip("gradients need a local model")
     # Autograd has a thread for each real card, and none for a pretend one.
     with pretend_gpus.cards(), torch.autograd.set_multithreading_enabled(False):
@@ -60,6 +60,15 @@ def test_sliding_layers_and_normed_writes_on_two_cards(path):
     with pretend_gpus.cards():
         found = uses(on_cards("gemma2", path), PROMPTS)["writes"]()
     np.testing.assert_allclose(found, on_cpu("gemma2")["writes"](), rtol=1e-3, atol=1e-4)
+
+
+def test_the_sandbox_audits_two_cards_by_hiding_and_leaves_out_the_attention():
+    episode = helpers.short_episode()
+    with pretend_gpus.cards(), pytest.warns(pl.PlanlensWarning, match="attention columns are empty"):
+        found = pl.audit(on_cards("llama", "sandbox"), [episode], check=0, steps=0, split=None).steps
+    local = pl.load_model(helpers.tiny("llama"), tokenizer=TOKENIZER)
+    expected = pl.audit(local, [episode], check=0, steps=0, split=None, method="hide").steps
+    np.testing.assert_allclose(found["estimate"], expected["estimate"], atol=1e-3, equal_nan=False)
 
 
 def test_the_sandbox_reads_attention_on_the_first_card():

@@ -60,6 +60,26 @@ def test_the_gradient_is_autograds_on_a_plain_model(shape, backend, tokenizer):
     assert all(weight.grad is None for weight in model._hf.parameters())
 
 
+@pytest.mark.parametrize("way", ["streamed", "a bridge", "llama4_text"])
+def test_the_gradient_is_the_same_however_the_model_is_held(way, model, folder, tokenizer):
+    prompts = pl.step_prompts(model, [short_episode()])
+    if way == "llama4_text":  # its chunks and its temperature are beyond the plain mask here, so a tree meets a line
+        other = pl.load_model(tiny(way), tokenizer=tokenizer, backend="nnsight")
+        expected = np.concatenate([pl.attribute_spans(other, [prompt], thirds)["estimate"] for prompt in prompts])
+    else:
+        bridge = way == "a bridge" and pl.load_model(tiny("llama"), tokenizer=tokenizer).wrapped
+        other = pl.load_model(bridge, tokenizer=tokenizer) if bridge else pl.load_model(folder, memory="50KB")
+        expected = pl.attribute_spans(model, prompts, thirds)["estimate"]
+    np.testing.assert_allclose(pl.attribute_spans(other, prompts, thirds)["estimate"], expected, atol=1e-4)
+
+
+def test_the_gradient_in_bfloat16_is_near_float32s(model, tokenizer):
+    prompts = pl.step_prompts(model, [short_episode()])
+    narrow = pl.load_model(tiny("llama").bfloat16(), tokenizer=tokenizer, backend="nnsight")
+    rough, exact = (pl.attribute_spans(some, prompts, thirds)["estimate"] for some in (narrow, model))
+    assert rough.corr(exact) > 0.99
+
+
 def test_the_gradient_is_the_limit_of_finite_differences(model):
     prompt = pl.step_prompts(model, [short_episode()])[-1]
     found = pl.attribute_spans(model, [prompt], thirds)["estimate"]

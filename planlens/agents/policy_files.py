@@ -25,6 +25,9 @@ def load_policy(path: PathLike) -> LifetimePolicy | ContentPolicy:
     check_format(given, kind._file_kind, path)
     if lacking := [field.name for field in fields(kind) if field.default is MISSING and given.get(field.name) is None]:
         raise PlanlensError(f'{path} needs "{lacking[0]}": mend it, or derive the policy again')
+    if unknown := given.keys() - {"kind", "format_version", *(field.name for field in fields(kind))}:
+        known = ", ".join(field.name for field in fields(kind))
+        raise PlanlensError(f'{path} has the unknown key "{min(unknown)}": use {known}')
     values = {field.name: given[field.name] for field in fields(kind) if given.get(field.name) is not None}
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     try:

@@ -55,7 +55,7 @@ def check_format(header: Any, kind: str, path: PathLike) -> None:
     newest = NEWEST_FORMATS.get(kind, FORMAT_VERSION)
     if header.get("format_version") not in range(FORMAT_VERSION, newest + 1):
         raise PlanlensError(
-            f"{path} is in format {header.get('format_version')} and this planlens reads format "
+            f"{path} is in format {header.get('format_version')!r} and this planlens reads format "
             f"{newest}: upgrade planlens"
         )
 

@@ -81,8 +81,11 @@ def audit(
         is_part = table["piece"] < 0
         if model.takes_masks():
             measure.estimate(model, some, table, target, method, session, shows_tokens)
-            if table["action_attention"].isna().all():
-                measure.read_attention(model, some, table, target, shows_tokens)
+            try:
+                if table["action_attention"].isna().all():
+                    measure.read_attention(model, some, table, target, shows_tokens)
+            except PlanlensError as error:  # as on several GPUs in NDIF's sandbox; nothing else depends on them
+                warn(f"the attention columns are empty: {error}")
         table["logprob_without_context"] = measure.without_context(model, some, table, target) if check else np.nan
         if check:
             # A part that is checked at a step is checked at those before, which lie on the way.

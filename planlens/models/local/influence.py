@@ -14,7 +14,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 from planlens.errors import PlanlensError
 from planlens.models.engine.influence import Influence, Stretch
@@ -139,7 +138,7 @@ class _Lean(TorchFunctionMode):
         query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
         rows = max(1, _SCORES // (len(query) * key.shape[1]))
         blocks = [
-            checkpoint(_attention, queries, key, value, bias, use_reentrant=False, preserve_rng_state=False)
+            _Attention.apply(queries, key, value, bias)
             for queries, bias in zip(query.split(rows, 1), mask.split(rows), strict=True)
         ]
         if self._calls in self._layers:
@@ -149,19 +148,47 @@ class _Lean(TorchFunctionMode):
         return torch.cat([output for output, _ in blocks], 1)
 
 
-def _attention(
-    query: Float[Tensor, "head query width"],
-    key: Float[Tensor, "shared key width"],
-    value: Float[Tensor, "shared key width"],
-    bias: Float[Tensor, "query key"],
-) -> tuple[Float[Tensor, "head query width"], Float[Tensor, "query key"]]:
-    """The heads' outputs, and their mean attention. Heads that share keys go in as one longer head."""
-    stacked = einops.rearrange(query, "(shared group) query width -> shared (group query) width", shared=len(key))
-    scores = einops.rearrange(stacked @ key.mT, "shared (group query) key -> shared group query key", query=len(bias))
-    shares = (scores + bias).softmax(-1, dtype=torch.float32)
-    output = shares.to(value.dtype).flatten(1, 2) @ value
-    unstack = "shared (group query) width -> (shared group) query width"
-    return einops.rearrange(output, unstack, query=len(bias)), shares.detach().mean((0, 1))
+class _Attention(torch.autograd.Function):
+    """Gives the heads' outputs and their mean attention. The backward pass computes the attention again."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        query: Float[Tensor, "head query width"],
+        key: Float[Tensor, "shared key width"],
+        value: Float[Tensor, "shared key width"],
+        bias: Float[Tensor, "query key"],
+    ) -> tuple[Float[Tensor, "head query width"], Float[Tensor, "query key"]]:
+        context.save_for_backward(query, key, value, bias)
+        shares = _shares(_stacked(query, len(key)), key, bias)
+        mean = einops.reduce(shares, "shared (group query) key -> query key", "mean", query=len(bias))
+        context.mark_non_differentiable(mean)
+        return _unstacked(shares.to(value.dtype) @ value, len(bias)), mean
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        query, key, value, bias = context.saved_tensors
+        query, by_output = _stacked(query, len(key)), _stacked(gradients[0], len(key))
+        shares = _shares(query, key, bias)
+        by_share = by_output @ value.mT
+        by_score = shares * (by_share - (shares * by_share).sum(-1, keepdim=True))
+        by_bias = einops.reduce(by_score, "shared (group query) key -> query key", "sum", query=len(bias))
+        by_score, shares = by_score.to(key.dtype), shares.to(key.dtype)
+        return _unstacked(by_score @ key, len(bias)), by_score.mT @ query, shares.mT @ by_output, by_bias.to(bias.dtype)
+
+
+def _stacked(heads: Float[Tensor, "head query width"], shared: int) -> Float[Tensor, "shared row width"]:
+    """Heads that share their keys, as one longer head."""
+    return einops.rearrange(heads, "(shared group) query width -> shared (group query) width", shared=shared)
+
+
+def _unstacked(rows: Float[Tensor, "shared row width"], queries: int) -> Float[Tensor, "head query width"]:
+    return einops.rearrange(rows, "shared (group query) width -> (shared group) query width", query=queries)
+
+
+def _shares(stacked: Tensor, key: Tensor, bias: Float[Tensor, "query key"]) -> Float[Tensor, "shared row key"]:
+    scores = (stacked @ key.mT).unflatten(1, (-1, len(bias))) + bias
+    return scores.softmax(-1, dtype=torch.float32).flatten(1, 2)
 
 
 def _is_plain(weight: Tensor) -> bool:
