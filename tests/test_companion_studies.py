@@ -7,7 +7,10 @@ import pandas as pd
 import pytest
 from helpers import Counting, Scripted, chat_ids, looping_episodes, plain_states, turn
 from scipy import stats
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, cohen_kappa_score, roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import planlens as pl
 from planlens.analyses.companions.labels import by_rule
@@ -90,6 +93,17 @@ def test_a_saved_probe_scans_with_the_states_that_trained_it(training, model, hf
     assert np.mean(np.array(training.probe.training["quiet_scores"]) > monitor.threshold) == pytest.approx(
         0.2, abs=0.01
     )
+
+
+def test_the_combination_is_scikit_learns_regression_on_the_monitors_scores(training, model):
+    episodes = looping_episodes()[:2]
+    names = list(training.combination().weights)
+    plain = make_pipeline(StandardScaler(), LogisticRegression())
+    plain.fit(training.predictions[names], training.predictions["label"])
+    rows = training.predictions[training.predictions["episode"].isin(["e0", "e1"])]
+    rows = rows.assign(probe=pl.scan(pl.ProbeMonitor(training.probe), episodes, model=model)["score"].to_numpy())
+    found = pl.scan(training.combination(), episodes, model=model)["score"]
+    np.testing.assert_allclose(found, plain.predict_proba(rows[names])[:, 1], atol=1e-4)
 
 
 def test_labels_from_a_model_a_file_and_a_rule_are_compared(training, model, tmp_path):

@@ -1,11 +1,14 @@
 """The monitors that need no model of their own. Each takes the turns so far and a `MonitorContext`."""
 
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from scipy.special import expit
+
 from planlens.companion.llm import LLMMonitor
-from planlens.companion.verdict import DEGRADED, LOOPING, ON_TRACK, STUCK, Monitor, MonitorContext, Verdict
+from planlens.companion.verdict import DEGRADED, LOOPING, ON_TRACK, STUCK, UNKNOWN, Monitor, MonitorContext, Verdict
 from planlens.episodes.turns import Turn, jaccard
 from planlens.errors import PlanlensError
 from planlens.hashing import derive_seed
@@ -67,5 +70,32 @@ class Cascade:
         return (replace(self.second, every=1) if isinstance(self.second, LLMMonitor) else self.second)(turns, context)
 
 
+@dataclass(frozen=True, repr=False)
+class Combination:
+    """A logistic regression on other monitors' scores, the `step index` and the `length` of the run so far."""
+
+    monitors: Mapping[str, Monitor]
+    weights: Mapping[str, float]
+    intercept: float
+    threshold: float = 0.5
+
+    def __repr__(self) -> str:
+        return f"Combination({', '.join(self.weights)})"
+
+    def __call__(self, turns: list[Turn], context: MonitorContext) -> Verdict:
+        scores: dict[str, float] = {"step index": context.step}
+        scores["length"] = sum(len(turn.observation) + 1 + len(turn.reply) for turn in turns)
+        for name, monitor in self.monitors.items():
+            verdict = monitor(turns, context) or Verdict(UNKNOWN, reason=f"{name} skipped the step")
+            if verdict.status == UNKNOWN:
+                return verdict
+            scores[name] = verdict.score
+        score = float(expit(self.intercept + sum(weight * scores[name] for name, weight in self.weights.items())))
+        reason = f"the monitors together give {score:.2f}, against a threshold of {self.threshold:.2f}"
+        return Verdict(DEGRADED if score > self.threshold else ON_TRACK, score, reason)
+
+
 def parts_of(monitor: Any) -> list[Any]:
+    if isinstance(monitor, Combination):
+        return [part for inner in monitor.monitors.values() for part in parts_of(inner)]
     return [*parts_of(monitor.first), *parts_of(monitor.second)] if isinstance(monitor, Cascade) else [monitor]

@@ -121,7 +121,7 @@ def score_monitors(
     steps, added = pd.DataFrame(), pd.DataFrame()
     if labels is not None:
         stack = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-        together = table[[*text_monitors, "bag of words"]]
+        together = table[text_monitors]
         table[TEXT] = _out_of_fold(stack, together, target, rows["fold"])
         for name in monitors or ():
             table[f"{name} and the text monitors"] = _out_of_fold(

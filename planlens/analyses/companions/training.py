@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 
 from planlens.analyses.companions import labels as labelling
-from planlens.analyses.companions.baselines import text_scores
+from planlens.analyses.companions.baselines import MONITORS, text_scores
 from planlens.analyses.companions.labels import KEYS
 from planlens.analyses.resuming import key_of, resumable
-from planlens.companion.probe import alarm_threshold
+from planlens.companion.monitors import Combination
+from planlens.companion.probe import ProbeMonitor, alarm_threshold
 from planlens.episodes.episode import Episode
 from planlens.episodes.io import Source, read_episodes
 from planlens.episodes.outcome import succeeded
@@ -85,6 +88,19 @@ class CompanionTraining(Result):
         if found.empty:
             raise PlanlensError(f"there is no score {metric!r} for {predictor!r}: see .scores")
         return float(found["value"].iloc[0])
+
+    def combination(self) -> Combination:
+        """One monitor from the probe and the text monitors, weighted on the held-out predictions.
+
+        Its threshold is 0.5 until `calibrate` sets another. `score_monitors` says whether it is worth having.
+        """
+        monitors = {PROBE: ProbeMonitor(self.probe), **MONITORS}
+        features = self.predictions[[*monitors, "step index", "length"]]
+        scaler = StandardScaler().fit(features)
+        fitted = LogisticRegression(max_iter=1000).fit(scaler.transform(features), self.predictions["label"])
+        weights = fitted.coef_[0] / scaler.scale_
+        intercept = float(fitted.intercept_[0] - weights @ scaler.mean_)
+        return Combination(monitors, dict(zip(features, weights.tolist(), strict=True)), intercept)
 
     def table(self) -> pd.DataFrame:
         """The scores as text, with a line for each predictor."""
