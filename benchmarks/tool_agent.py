@@ -15,16 +15,15 @@ import planlens as pl
 
 def main(
     folder: str = "out/tool-agent",
-    count: str = "12",
+    count: str = "10",
     name: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     dtype: str = "bfloat16",
 ) -> None:
-    agent = pl.Agent(pl.load_model(name, dtype=dtype), max_steps=4, max_new_tokens=56)
+    agent = pl.Agent(pl.load_model(name, dtype=dtype), max_steps=2, max_new_tokens=56)
     policies = {
         "none": "none",
         "naive": "naive",
-        "masking": "masking",
-        "trim_messages": trim_messages(max_tokens=4, token_counter=len, start_on=("human", "ai")),
+        "trim_messages": trim_messages(max_tokens=2, token_counter=len, start_on=("human", "ai")),
     }
     result = pl.stress(agent, pl.mailroom_tasks(int(count)), policies=policies, budgets=2, out=folder, batch_size=48)
     columns = ["policy", "success", "low", "high", "tokens", "uncached_tokens", "rules_kept", "broke_a_rule"]

@@ -123,7 +123,7 @@ def clerk(messages):
 
 
 def test_rules_that_leave_the_prompt_and_rules_that_are_broken_are_counted(tmp_path):
-    tasks = pl.mailroom_tasks(8)
+    tasks = pl.mailroom_tasks(8, parcels=3)
     policies = {"none": "none", "naive": "naive", "forgetful": pl.LifetimePolicy({"system": 2})}
     result = pl.stress(
         Scripted(clerk), tasks, policies=policies, budgets=2, rules={"city": "All my parcels"}, out=tmp_path

@@ -1,5 +1,6 @@
 """One live episode in an environment that offers tools."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,10 +22,6 @@ from planlens.hashing import derive_seed
 from planlens.models.engine.decoding import Decoding
 from planlens.prompts.template import Chat
 
-CALL_FORMAT = (
-    'To use a tool, reply with: <tool_call>{"name": "the tool", "arguments": {"an argument": "its value"}}</tool_call>'
-)
-
 
 class ToolPlay(Play):
     """A reply's calls are carried out in order, and a reply in words goes to the environment's `step`."""
@@ -42,7 +39,7 @@ class ToolPlay(Play):
         self._unread = ""  # why the latest reply's calls could not be read
         needs_format = context._frame.style.tools_as_text and agent.system is None
         prompt = task.instructions if agent.system is None else agent.system
-        prompt = "\n\n".join(filter(None, [prompt, CALL_FORMAT * needs_format]))
+        prompt = "\n\n".join(filter(None, [prompt, _call_format(self._schemas) * needs_format]))
         self._messages = [Message("system", prompt)] if prompt else []
 
     def _record(self, meta: dict[str, Any]) -> Episode:
@@ -118,6 +115,13 @@ class ToolPlay(Play):
             if not isinstance(result, Observation):
                 raise TypeError(f"call must return a planlens.Observation, not {result!r:.60}")
         return result
+
+
+def _call_format(schemas: Mapping[str, Any]) -> str:
+    """For a template that teaches no form of its own. Small models copy an example better than they read a schema."""
+    name, schema = next(iter(schemas.items()))
+    example = json.dumps({"name": name, "arguments": dict.fromkeys(schema.get("properties", ()), "...")})
+    return f"To use a tool, reply as in: <tool_call>{example}</tool_call>"
 
 
 def _fault_of(name: str, arguments: Any, schemas: Mapping[str, Any]) -> str | None:

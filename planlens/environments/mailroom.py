@@ -41,7 +41,7 @@ class Mailroom:
         return Observation(f"Use a tool. {self.request}")
 
 
-def mailroom_tasks(count: int = 30, *, start: int = 0, parcels: int = 3) -> list[Environment]:
+def mailroom_tasks(count: int = 30, *, start: int = 0, parcels: int = 2) -> list[Environment]:
     """Tool-calling tasks, numbered from `start`. Success needs the city from the first message, and both rules kept."""
     tasks: list[Environment] = []
     for number in range(start, start + count):
