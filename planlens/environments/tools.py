@@ -67,7 +67,7 @@ class ToolTask(Environment):
 
 def schema_of(function: Function) -> dict[str, Any]:
     """The function as a tool in OpenAI's form."""
-    parameters = {"type": "object"} | _arguments_model(function).model_json_schema()
+    parameters: dict[str, Any] = {"type": "object"} | _arguments_model(function).model_json_schema()
     for schema in (parameters, *parameters["properties"].values()):
         schema.pop("title", None)
     description = inspect.getdoc(function) or ""

@@ -15,6 +15,7 @@ from planlens.analyses.companions.labels import KEYS
 from planlens.analyses.resuming import key_of, resumable
 from planlens.companion.monitors import Combination
 from planlens.companion.probe import ProbeMonitor, alarm_threshold
+from planlens.companion.verdict import Monitor
 from planlens.episodes.episode import Episode
 from planlens.episodes.io import Source, read_episodes
 from planlens.episodes.outcome import succeeded
@@ -94,7 +95,7 @@ class CompanionTraining(Result):
 
         Its threshold is 0.5 until `calibrate` sets another. `score_monitors` says whether it is worth having.
         """
-        monitors = {PROBE: ProbeMonitor(self.probe), **MONITORS}
+        monitors: dict[str, Monitor] = {PROBE: ProbeMonitor(self.probe), **MONITORS}
         features = self.predictions[[*monitors, "step index", "length"]]
         scaler = StandardScaler().fit(features)
         fitted = LogisticRegression(max_iter=1000).fit(scaler.transform(features), self.predictions["label"])
