@@ -50,13 +50,10 @@ def label_table(
     for name, source in sources.items():
         if isinstance(source, str) and source in RULES:
             columns[name] = pd.Series(np.concatenate([by_rule(episode, source) for episode in episodes]), index)
-        elif _is_process_bench(source) or _is_agent_rx(source):
-            public = (
-                agent_rx_labels(Path(source).expanduser(), episodes)
-                if _is_agent_rx(source)
-                else process_bench_labels(episodes)
-            )
-            columns[name] = pd.Series([public.get(key, np.nan) for key in index], index)
+        elif _is_process_bench(source):
+            columns[name] = pd.Series(process_bench_labels(episodes))
+        elif _is_agent_rx(source):
+            columns[name] = pd.Series(agent_rx_labels(Path(source).expanduser(), episodes))
         elif callable(source):
             verdicts = scan(source, episodes, model=model, seed=seed, progress=progress).set_index(KEYS)["status"]
             columns[name] = verdicts.str.lower().map(WORDS)
@@ -100,8 +97,10 @@ def describe_source(source: Any) -> str:
         return f"by rule: {RULES[source]}"
     if isinstance(source, LLMMonitor):
         return "model-labelled, by the LLM companion"
-    if _is_process_bench(source) or _is_agent_rx(source):
-        return AGENT_RX_CREDIT if _is_agent_rx(source) else PROCESS_BENCH_CREDIT
+    if _is_process_bench(source):
+        return PROCESS_BENCH_CREDIT
+    if _is_agent_rx(source):
+        return AGENT_RX_CREDIT
     return "by a monitor" if callable(source) else "the user's"
 
 
@@ -114,8 +113,10 @@ def _is_agent_rx(source: Any) -> bool:
 
 
 def _name(source: Any) -> str:
-    if _is_process_bench(source) or _is_agent_rx(source):
-        return "AgentRx" if _is_agent_rx(source) else "AgentProcessBench"
+    if _is_process_bench(source):
+        return "AgentProcessBench"
+    if _is_agent_rx(source):
+        return "AgentRx"
     if isinstance(source, str) and source in RULES:
         return source
     if isinstance(source, LLMMonitor):
