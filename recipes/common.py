@@ -16,6 +16,7 @@ import planlens as pl
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PENALTIES = [1, 1e2, 1e4, 1e6]  # the ridge penalties among which a probe's folds choose
 ROOMS = ["attic", "bathroom", "bedroom", "cellar", "garage", "garden", "hall", "kitchen", "library", "office"]
 
 
@@ -100,6 +101,11 @@ def replay(args: argparse.Namespace, episodes: Any, out: Path, quick: int, model
 def folder(args: argparse.Namespace, name: str) -> dict[str, Any]:
     """The arguments with which an analysis keeps its work in a folder of its own, and resumes from it."""
     return {"out": args.out / name, "overwrite": args.overwrite}
+
+
+def folder_name(model: str) -> str:
+    """A model's name, made fit for a folder."""
+    return re.sub(r"\W+", "-", model).strip("-")
 
 
 def saved(args: argparse.Namespace, files: list[str]) -> pl.Run | None:

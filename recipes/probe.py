@@ -15,7 +15,6 @@ import planlens as pl
 
 # Llama-3.1-70B on 80 ALFWorld tasks, at L32.
 PAPER = {"r2": 0.875, "auroc": 0.999, "precision": 0.985, "recall": 0.825, "r2_of_step": 0.978}
-PENALTIES = [1, 1e2, 1e4, 1e6]
 
 
 def events(path: str) -> dict[str, int | None]:
@@ -32,7 +31,7 @@ def main(args: argparse.Namespace) -> None:
     states, signal = common.plan_signal(run, args.condition)
     ours = pl.evaluate_probe(states, signal, tau=args.tau, alpha=args.alpha)
     papers = pl.evaluate_probe(states, signal, tau="best_f1", alpha=args.alpha, protocol="paper")
-    tuned = pl.evaluate_probe(states, signal, tau=args.tau, alpha=PENALTIES)
+    tuned = pl.evaluate_probe(states, signal, tau=args.tau, alpha=common.PENALTIES)
     ours.probe.save(args.out / "probe.safetensors")
 
     report = pl.Report("A probe for the plan signal")
@@ -56,7 +55,7 @@ def main(args: argparse.Namespace) -> None:
         report.table(summary["lead_time"], "Early warning: the first step called inactive, against your events.")
 
     report.heading("With the penalty chosen inside the folds")
-    report.text(f"The same folds, each choosing α among {', '.join(f'{alpha:g}' for alpha in PENALTIES)}.")
+    report.text(f"The same folds, each choosing α among {', '.join(f'{alpha:g}' for alpha in common.PENALTIES)}.")
     report.text(*tuned.notes)
     report.table(tuned.table())
     report.figure("tuned", pl.plot_probe_sweep(tuned, metric="r2_within_step"), "Each layer on its own.")

@@ -1,0 +1,129 @@
+"""The same measurements on models of several sizes: decay, the probe's clock test, carry-over and offline stress.
+
+python recipes/ladder.py my_logs.jsonl --out out/ladder                   # SmolLM2 at 135M, 360M and 1.7B
+python recipes/ladder.py my_logs.jsonl --model A --also B C --out out/ladder
+
+Every model reads the same episodes, one for each task, up to the fifth step after the plan.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import common
+import pandas as pd
+
+import planlens as pl
+
+LARGEST_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+CONDITIONS = ["strip", "filler", "shuffle", "random", "swap"]
+POLICIES = ["none", "naive", "plan_protected", "plan_evicted"]
+LAST_OFFSET = 5
+
+
+def main(args: argparse.Namespace) -> None:
+    default_ladder = args.model == common.SMALL_MODEL and not (args.quick or args.remote)
+    larger = [common.LARGER_MODEL, LARGEST_MODEL] if default_ladder else []
+    names = [args.model, *(larger if args.also is None else args.also)]
+    episodes = chosen_episodes(args)
+
+    rungs = [measure(args, name, episodes) for name in names]
+    tables = {}
+    for table in rungs[0]:
+        by_model = [rung[table].assign(model=Path(name).name) for name, rung in zip(names, rungs, strict=True)]
+        tables[table] = pd.concat(by_model).set_index("model").reset_index()
+    page(tables).save(args.out, tables, overwrite=args.overwrite)
+    print(tables["decay"].query("offset == 1").to_string(index=False))
+
+
+def chosen_episodes(args: argparse.Namespace) -> list[pl.Episode]:
+    """Episodes in the guard form, each cut after its fifth step past the plan."""
+    episodes = common.one_for_each_task(args) if args.files else common.episodes([])
+    steps = args.guard_after + LAST_OFFSET
+    long_enough = [episode for episode in episodes if len(episode.steps) >= steps]
+    if len(long_enough) < 6:
+        raise pl.PlanlensError(
+            f"the ladder needs 6 tasks with a plan and at least {steps} steps, and there are {len(long_enough)}"
+        )
+    return [episode.with_messages(episode.messages[: episode.steps[steps - 1] + 1]) for episode in long_enough]
+
+
+def measure(args: argparse.Namespace, name: str, episodes: list[pl.Episode]) -> dict[str, pd.DataFrame]:
+    """One model's tables. Each analysis resumes from a folder of its own."""
+    model = common.load(args, name)
+    folder = common.folder_name(name)
+    count = args.limit or (6 if args.quick else 20)
+    fewer = min(count, 3 if args.quick else args.costly_limit)
+    place = {"plan": args.plan, "guard_after": None if args.in_turn else args.guard_after}
+
+    run = common.replay(args, episodes, args.out / folder / "replay", 0, model, conditions=CONDITIONS, limit=count)
+    signal = pd.concat([run.signal, run.compare("filler", "strip")])
+    probe = pl.evaluate_probe(*common.plan_signal(run), alpha=common.PENALTIES)
+    carried = pl.carry_over(
+        model,
+        episodes,
+        layers=args.layers,
+        max_offset=3,
+        limit=fewer,
+        **place,
+        **common.folder(args, f"{folder}/carry-over"),
+    )
+    stressed = pl.stress(model, episodes[:fewer], policies=POLICIES, **place, **common.folder(args, f"{folder}/stress"))
+    return {
+        "decay": pl.decay(signal).query("offset >= 1"),
+        "decay_factor": pl.decay_factor(signal),
+        "swap_over_strip": swap_over_strip(run),
+        "probe": probe.scores.query("predictor in ['probe', 'step_only'] and metric in ['auroc', 'r2_within_step']"),
+        "carry_over": carried.behaviour,
+        "stress": stressed.summary[["policy", "delta_logprob", "low", "high", "withheld"]],
+    }
+
+
+def swap_over_strip(run: pl.Run) -> pd.DataFrame:
+    """The distance under swap at +1, as a multiple of the same episode's distance under strip."""
+    at_one = run.signal.query("offset == 1")
+    distances = at_one.pivot_table(index=["episode", "task_id", "offset"], columns="condition", values="distance")
+    ratios = (distances["swap"] / distances["strip"]).dropna().rename("ratio").reset_index()
+    return pl.decay(ratios.assign(condition="swap / strip"), value="ratio")
+
+
+def page(tables: dict[str, pd.DataFrame]) -> pl.Report:
+    report = pl.Report("A ladder of models")
+    at_one = tables["decay"].query("offset == 1")
+    report.text(
+        f"Each model read the same {at_one['episodes'].max()} episodes. The condition strip removes the plan's whole "
+        "exchange. The condition swap puts another task's plan in its place, so only swap isolates the plan's content."
+    )
+    left, right = common.panels(2)
+    for condition in ("strip", "filler vs strip", "filler", "swap"):
+        draw(left, at_one[at_one["condition"] == condition], condition)
+    left.set(yscale="log", ylabel="Distance, one step after the plan")
+    left.legend(frameon=False, fontsize="small")
+    draw(right, tables["swap_over_strip"], "swap / strip", color="C3")
+    right.set(ylabel="swap's distance / strip's distance", ylim=(0, None))
+    report.figure("ladder", left, "Distances are 1 − cosine, averaged over layers. Bars are 95% intervals over tasks.")
+    report.table(at_one, "The distance one step after the plan.")
+    report.table(tables["decay_factor"], "The distance one step after the plan, over the distance two steps after.")
+    report.table(tables["decay"], "The distance at every step", folded=True)
+    report.heading("Is the probe more than a clock?")
+    report.table(tables["probe"], "The probe beats the step number if the interval of r2_within_step is above zero.")
+    report.heading("Carry-over")
+    report.table(tables["carry_over"], "follows is what the action gains from a hidden plan over a swapped one (nats).")
+    report.heading("Offline stress test")
+    report.table(tables["stress"], "The change in the recorded turn's log-probability (nats), keeping 4 messages.")
+    return report
+
+
+def draw(ax: Any, rows: pd.DataFrame, label: str, **style: Any) -> None:
+    errors = [rows["mean"] - rows["low"], rows["high"] - rows["mean"]]
+    names = rows["model"].str.removesuffix("-Instruct")
+    ax.errorbar(names, rows["mean"], errors, marker="o", capsize=3, label=label, **style)
+    ax.margins(x=0.2)
+    ax.spines[["top", "right"]].set_visible(False)
+
+
+if __name__ == "__main__":
+    parser = common.parser(__doc__)
+    parser.add_argument("--also", nargs="*", metavar="MODEL", help="the larger models, in order of size")
+    parser.add_argument("--costly-limit", type=int, default=10, help="episodes for carry-over and the stress test")
+    common.run(main, parser)
