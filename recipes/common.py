@@ -20,9 +20,8 @@ PENALTIES = [1, 1e2, 1e4, 1e6]  # the ridge penalties among which a probe's fold
 ROOMS = ["attic", "bathroom", "bedroom", "cellar", "garage", "garden", "hall", "kitchen", "library", "office"]
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, reads_logs: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("files", nargs="*", help="your transcripts; with none, the generated example episodes")
     parser.add_argument("--out", type=Path, required=True, help="the folder for summary.json and report.html")
     parser.add_argument("--quick", action="store_true", help="a few episodes only")
     parser.add_argument("--model", default=SMALL_MODEL, help="a Hugging Face name or a folder")
@@ -31,13 +30,16 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--compute", help="float32: compute in it, on weights kept in a narrower --dtype")
     parser.add_argument("--memory", help="such as 2GB: the most that the weights may hold on the device")
     parser.add_argument("--device-map", help="such as auto, for several GPUs")
-    parser.add_argument("--layers", help="such as 5,15 or paper; every block by default")
+    parser.add_argument("--layers", help="the layers to read, such as 5,15 or all or paper")
     parser.add_argument("--limit", type=int, help="use only the first episodes")
+    parser.add_argument("--overwrite", action="store_true", help="replace the runs that the folder holds")
+    if not reads_logs:
+        return parser
+    parser.add_argument("files", nargs="*", help="your transcripts; with none, the generated example episodes")
     parser.add_argument("--plan", help="tag:NAME, step:N, regex:PATTERN or first-thought")
     parser.add_argument("--guard-after", type=int, default=2, help="steps before the guard (default 2)")
     parser.add_argument("--in-turn", action="store_true", help="leave each plan where it is, with no guard")
     parser.add_argument("--fit-window", action="store_true", help="keep the steps that fit the model's window")
-    parser.add_argument("--overwrite", action="store_true", help="replace the runs that the folder holds")
     return parser
 
 
@@ -75,8 +77,10 @@ def plan_place(args: argparse.Namespace) -> dict[str, Any]:
     return {"plan": args.plan, "guard_after": guard_after if args.files and not args.in_turn else None}
 
 
-def peak_layer(run: pl.Run) -> int:
-    profile = pl.layer_sweep(run.signal[run.signal["layer"].map(lambda layer: not isinstance(layer, str))], offset=1)
+def peak_layer(run: pl.Run, condition: str | None = None) -> int:
+    """The block with the largest distance one step after the plan."""
+    signal = run.signal if condition is None else run.signal[run.signal["condition"] == condition]
+    profile = pl.layer_sweep(signal[signal["layer"].map(lambda layer: not isinstance(layer, str))], offset=1)
     return int(profile.loc[profile["mean"].idxmax(), "layer"])
 
 
@@ -162,4 +166,5 @@ def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentPar
     except pl.PlanlensError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    print(f"Report: {args.out / 'report.html'}")
+    if not getattr(args, "dry_run", False):
+        print(f"Report: {args.out / 'report.html'}")

@@ -1,53 +1,159 @@
-"""The Cognitive Companion: train its probe, score it beside the baselines, and try it on a live agent.
+"""All of "The Cognitive Companion", on one page with the paper's figures beside yours.
 
 python recipes/companion.py --out out/companion                         # on the generated suite, live
 python recipes/companion.py --model A --also B C --out out/scale        # for several models
 python recipes/companion.py my_logs.jsonl --model MODEL --out out/logs  # detection on transcripts alone
+
+It trains the paper's probe, scores it beside simple baselines, and tries both companions on a live agent.
+Add --dry-run to see the cost first, and --remote for NDIF. If a run stops, give the same command again and it resumes.
 """
 
 import argparse
-import re
+import hashlib
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import common
 import torch
+from papers import companion_figures, costs
+from papers.side_by_side import SideBySide
 
 import planlens as pl
 
-MAX_STEPS, STEP_LIMIT = 10, 7
+MAX_STEPS = 10
+STEP_LIMIT = 7
+BATCH_SIZE = 24
 
 
 def main(args: argparse.Namespace) -> None:
-    report, summaries = pl.Report("The Cognitive Companion"), {}
-    for name in [args.model, *args.also]:
-        model, out = common.load(args, name), args.out / re.sub(r"\W+", "-", name).strip("-")
-        report.heading(name)
-        summaries[name] = on_logs(args, model, report, out) if args.files else live(args, model, report, out)
-    report.save(
-        args.out,
-        summaries[args.model] | {"model": args.model, "also": {n: summaries[n] for n in args.also}},
-        overwrite=args.overwrite,
+    names = [args.model, *args.also]
+    if args.dry_run:
+        for name in names:
+            print(f"{name}\n{costs.describe(rehearse(args, common.load(args, name)), args.remote)}")
+        return
+
+    report, summaries = pl.Report("The Cognitive Companion, beside your results"), {}
+    report.text(
+        "The paper's figures (arXiv 2604.13759) are for Gemma 4 E4B, on its own tasks and with labels that a model "
+        "made. We know the paper from its abstract and from summaries, so the tasks, the prompts and the measure of "
+        "repetition here are planlens's own. Lines that start with Control are tests that the paper did not run."
+    )
+    for name in names:
+        summaries[name] = study(args, common.load(args, name), report, args.out / common.folder_name(name))
+    also = {name: summaries[name] for name in args.also}
+    report.save(args.out, summaries[args.model] | {"model": args.model, "also": also}, overwrite=args.overwrite)
+
+
+def study(args: argparse.Namespace, model: Any, report: pl.Report, out: Path) -> dict[str, Any]:
+    """Measure one model, and add its section to the page: first the table beside the paper, and then the details."""
+    table = SideBySide(companion_figures.FIGURES)
+    if args.files:
+        episodes = logs(args)
+    else:
+        tasks = pl.companion_tasks(sizes(args)[0], start=1000)
+        episodes = pl.record(agent_of(args, model), tasks, out=out / "train", **play_options(args))
+    trainings = train(args, model, episodes, out)
+    companion_figures.put_detection(table, trainings)
+    if args.files:
+        table.leave_out_rest("live", "logs cannot be played again. Leave them out for a live run")
+    else:
+        result, routed_to = play(args, model, trainings["detection"].probe, out)
+        passes = None if args.remote else extra_passes(agent_of(args, model), trainings["detection"].probe)
+        companion_figures.put_live(table, result, passes)
+
+    report.heading(f"{model.name}, beside the paper")
+    table.add_to(report, "detection")
+    table.add_to(report, "live")
+    print(table)
+    report.heading(f"{model.name}, in detail")
+    if args.files:
+        report.note("the model reads another agent's text here, so these scores are not comparable with the paper's.")
+    summary = describe_detection(trainings, report, out) | {"episodes": len(episodes), "figures": table.table}
+    if args.files:
+        return summary | {"extra_forward_passes": None}
+    return summary | describe_live(args, result, routed_to, report, out) | {"extra_forward_passes": passes}
+
+
+def logs(args: argparse.Namespace) -> list[pl.Episode]:
+    return pl.read_episodes(args.files)[: args.limit or (20 if args.quick else None)]
+
+
+def sizes(args: argparse.Namespace) -> list[int]:
+    """The tasks that train the probe, those that decide the routing, and those of the test."""
+    usual = (18, 3, 6) if args.quick else (60, 18, 24)
+    return [given or count for given, count in zip((args.train, args.pilot, args.limit), usual, strict=True)]
+
+
+def agent_of(args: argparse.Namespace, model: Any) -> pl.Agent:
+    steps = 6 if args.quick else MAX_STEPS
+    return pl.Agent(
+        model, mode=args.mode, show_choices=args.mode == "free", max_steps=steps, temperature=args.temperature
     )
 
 
-def on_logs(args: argparse.Namespace, model: Any, report: pl.Report, out: Path) -> dict[str, Any]:
-    episodes = pl.read_episodes(args.files)[: args.limit or (20 if args.quick else None)]
-    report.note("the model reads another agent's text here, so these scores are not comparable with the paper's 0.840.")
-    return detection(args, model, episodes, report, out)[1] | {"extra_forward_passes": None}
+def play_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"overwrite": args.overwrite, "batch_size": BATCH_SIZE}
 
 
-def detection(
-    args: argparse.Namespace, model: Any, episodes: Any, report: pl.Report, out: Path
-) -> tuple[Any, dict[str, Any]]:
-    now = pl.train_companion(model, episodes, labels="loop", layers=args.layers)
+def rehearse(args: argparse.Namespace, model: Any) -> dict[str, costs.Cost]:
+    if args.files:
+        prompts = pl.step_prompts(model, logs(args), progress=False).rows
+        count, tokens = prompts["episode"].nunique(), prompts.groupby("episode")["tokens"].max().sum()
+        return {"read the logs": {"episodes": count, "prompt_tokens": tokens, "new_tokens": 0, "requests": count}}
+    training, pilot, test = (
+        costs.of_playing(agent_of(args, model), pl.companion_tasks(count), BATCH_SIZE) for count in sizes(args)
+    )
+    questions = test["episodes"] * agent_of(args, model).max_steps / 2  # the LLM companion asks every 2 steps
+    verdicts = costs.times(test, 0.5) | {"episodes": 0, "new_tokens": questions * verdict_tokens(args)}
+    return {
+        "play, to train the probe": training,
+        "pilot, 2 arms": costs.times(pilot, 2),
+        "test, 6 arms": costs.times(test, 6),
+        "the LLM companion": verdicts,
+    }
+
+
+def verdict_tokens(args: argparse.Namespace) -> int:
+    return 20 if args.quick else 80
+
+
+def train(args: argparse.Namespace, model: Any, episodes: list[pl.Episode], out: Path) -> dict[str, Any]:
+    """A probe for steps that loop now, and if the episodes allow it, one for steps that loop soon."""
+    # The folder is named for its input, so that one --out can hold live runs and several sets of logs.
+    described = repr([[episode.to_dict() for episode in episodes], args.layers])
+    folder = out / f"training-{hashlib.sha256(described.encode()).hexdigest()[:8]}"
+    now = pl.train_companion(model, episodes, labels="loop", layers=args.layers, out=folder, overwrite=args.overwrite)
     now.probe.save(out / "probe.safetensors")
-    trainings = {"detection": now}
     try:
-        trainings["early_warning"] = pl.train_companion(model, episodes, labels="soon", states=now.states)
+        soon = pl.train_companion(model, episodes, labels="soon", states=now.states)
     except pl.PlanlensError as error:
-        report.note(f"early warning could not be scored: {error}.")
+        warnings.warn(f"early warning could not be scored: {error}", pl.PlanlensWarning, stacklevel=2)
+        return {"detection": now}
+    return {"detection": now, "early_warning": soon}
+
+
+def play(args: argparse.Namespace, model: Any, probe: pl.Probe, out: Path) -> tuple[Any, list[str]]:
+    """The live comparison, and the task types on which the pilot switched the routed arm on."""
+    agent, (_, pilot, test) = agent_of(args, model), sizes(args)
+    with_probe = pl.Companion(pl.ProbeMonitor(probe))
+    trial = pl.compare_companions(
+        agent, pl.companion_tasks(pilot, start=2000), {"probe": with_probe}, out=out / "pilot", **play_options(args)
+    )
+    step_limit = pl.StepLimit(min(STEP_LIMIT, agent.max_steps - 1))
+    arms = {
+        "step_limit": pl.Companion(step_limit, mode="autonomous", remedy="stop"),
+        "llm": pl.Companion(pl.LLMMonitor(mode=args.llm_mode, max_new_tokens=verdict_tokens(args))),
+        "probe": with_probe,
+        "routed": replace(with_probe, task_types=trial.helps("probe")),
+    }
+    options = {"random_like": "probe", "judge": model, "out": out / "test"} | play_options(args)
+    return pl.compare_companions(agent, pl.companion_tasks(test), arms, **options), trial.helps("probe")
+
+
+def describe_detection(trainings: dict[str, Any], report: pl.Report, out: Path) -> dict[str, Any]:
+    now = trainings["detection"]
     for ax, (name, training) in zip(axes := common.panels(len(trainings)), trainings.items(), strict=True):
         report.text(training.description)
         report.table(training.table(), "Out of fold. Thresholds are set inside the folds for 5% false alarms a step.")
@@ -58,60 +164,34 @@ def detection(
         ax.legend(frameon=False)
     report.figure(f"{out.name}-layers", axes[0])
     summary = {"auroc": now.score(), "auroc_text_baseline": now.score("auroc", "repeated action")}
-    summary |= {"episodes": len(episodes), "steps": len(now.predictions), "layer": now.probe.layer}
-    return now, summary | {name: training.scores for name, training in trainings.items()}
+    summary |= {"steps": len(now.predictions), "layer": now.probe.layer}
+    return summary | {name: training.scores for name, training in trainings.items()}
 
 
-def live(args: argparse.Namespace, model: Any, report: pl.Report, out: Path) -> dict[str, Any]:
-    sizes = (18, 3, 6) if args.quick else (60, 18, 24)
-    train, pilot, test = (
-        given or usual for given, usual in zip((args.train, args.pilot, args.limit), sizes, strict=True)
-    )
-    steps = 6 if args.quick else MAX_STEPS
-    agent = pl.Agent(
-        model, mode=args.mode, show_choices=args.mode == "free", max_steps=steps, temperature=args.temperature
-    )
-    options = {"overwrite": args.overwrite, "batch_size": 24}
-    episodes = pl.record(agent, pl.companion_tasks(train, start=1000), out=out / "train", **options)
-    training, summary = detection(args, model, episodes, report, out)
-
-    probe = pl.Companion(pl.ProbeMonitor(training.probe))
-    trial = pl.compare_companions(
-        agent, pl.companion_tasks(pilot, start=2000), {"probe": probe}, out=out / "pilot", **options
-    )
-    arms = {
-        "step_limit": pl.Companion(pl.StepLimit(min(STEP_LIMIT, steps - 1)), mode="autonomous", remedy="stop"),
-        "llm": pl.Companion(pl.LLMMonitor(mode=args.llm_mode, max_new_tokens=20 if args.quick else 80)),
-        "probe": probe,
-        "routed": replace(probe, task_types=trial.helps("probe")),
-    }
-    result = pl.compare_companions(
-        agent, pl.companion_tasks(test), arms, random_like="probe", judge=model, out=out / "test", **options
-    )
-    print(result)
-
-    judge, passes = result.judge, None if args.remote else extra_passes(agent, training.probe)
-    routed = ", ".join(trial.helps("probe")) or "no task type"
+def describe_live(
+    args: argparse.Namespace, result: Any, routed_to: list[str], report: pl.Report, out: Path
+) -> dict[str, Any]:
+    _, pilot, test = sizes(args)
+    judge, routed = result.judge, ", ".join(routed_to) or "no task type"
     report.text(
         f"Live, on {test} tasks an arm, which can detect an effect of {result.smallest_effect:.2f} standard deviations "
-        f"of the paired differences. Extra passes made by the probe: {'not counted' if passes is None else passes}. "
+        f"of the paired differences. "
         f"A pilot on {pilot} other tasks switched the routed arm on for: {routed}. "
         f"As a judge, the model tells good runs from looping ones with an AUROC of {judge['auroc']:.2f}, so its "
         f"ratings {'count' if judge['passed'] else 'are left out'}."
     )
-    costs = ["unknown_verdicts", "token_overhead", "time_overhead"]
-    report.table(result.summary.drop(columns=costs), "Each arm.")
-    report.table(result.summary[["arm", *costs]], "Overheads are the monitor's tokens and time over the agent's.")
+    overheads = ["unknown_verdicts", "token_overhead", "time_overhead"]
+    report.table(result.summary.drop(columns=overheads), "Each arm.")
+    report.table(result.summary[["arm", *overheads]], "Overheads are the monitor's tokens and time over the agent's.")
     report.figure(f"{out.name}-effects", effects(result.effects), "Cohen's d against no companion, with 95% intervals.")
     report.table(result.effects, "Every effect", folded=True)
     verdicts = agreement(result)
     report.text(f"Where the LLM companion gave a verdict, it agreed with the loop rule on {verdicts:.0%} of steps.")
-    return summary | {
-        "extra_forward_passes": passes,
+    return {
         "arms": result.summary,
         "effects": result.effects,
         "smallest_effect": result.smallest_effect,
-        "routed_to": trial.helps("probe"),
+        "routed_to": routed_to,
         "judge": judge,
         "llm_agreement_with_rule": verdicts,
     }
@@ -157,6 +237,7 @@ def effects(table: Any) -> Any:
 
 if __name__ == "__main__":
     parser = common.parser(__doc__)
+    parser.add_argument("--dry-run", action="store_true", help="print the rough cost; load and queue nothing")
     parser.add_argument("--also", nargs="+", default=[], metavar="MODEL", help="further models")
     parser.add_argument("--mode", choices=["choice", "free"], default="choice", help="the agent's")
     parser.add_argument("--llm-mode", choices=["choice", "free"], default="free", help="the LLM companion's")

@@ -13,6 +13,7 @@ import pandas as pd
 import planlens as pl
 
 CONTROLS = {"strict_strip": "no_reasoning", "redact": "no_restatement"}
+CONDITIONS = ["strip", *CONTROLS, *CONTROLS.values()]
 THOUGHT = re.compile(r"\Athought(?: \d+)?:\s*(.*?)\s*^\s*(?=action)", re.IGNORECASE | re.DOTALL | re.MULTILINE)
 
 
@@ -34,16 +35,8 @@ def verdict(change: pd.Series) -> str:
     return f"the plan's own effect {trend}"
 
 
-def main(args: argparse.Namespace) -> None:
-    run = common.saved(args, args.files)
-    if run is None:
-        episodes = common.episodes(args.files)
-        episodes = [wrap_thoughts(e) for e in episodes] if args.wrap_thoughts or not args.files else episodes
-        conditions = ["strip", *CONTROLS, *CONTROLS.values()]
-        run = common.replay(args, episodes, args.out / "run", 8, conditions=conditions, keep_reasoning=True)
-    if missing := {"strip", *CONTROLS, *CONTROLS.values()} - {*run.provenance["conditions"]}:
-        raise pl.PlanlensError(f"this run lacks the conditions {', '.join(sorted(missing))}: give the transcripts")
-
+def changes_from_strip(run: pl.Run) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each condition's curve, and its paired change from `strip`, on the steps that all the conditions have."""
     keys, lines = ["episode", "task_id", "step", "offset"], {}
     for name in ["strip", *CONTROLS]:
         lines[name] = run.compare("original", name).groupby(keys)["distance"].mean()
@@ -61,7 +54,19 @@ def main(args: argparse.Namespace) -> None:
     table = curve[["condition", "offset", "episodes", "mean"]].join(gain[["change", "low", "high"]])
     table["percent"] = 100 * table["change"] / (table["mean"] - table["change"])
     table["withheld"] = gain["withheld"]
+    return curve, table
 
+
+def main(args: argparse.Namespace) -> None:
+    run = common.saved(args, args.files)
+    if run is None:
+        episodes = common.episodes(args.files)
+        episodes = [wrap_thoughts(e) for e in episodes] if args.wrap_thoughts or not args.files else episodes
+        run = common.replay(args, episodes, args.out / "run", 8, conditions=CONDITIONS, keep_reasoning=True)
+    if missing := {*CONDITIONS} - {*run.provenance["conditions"]}:
+        raise pl.PlanlensError(f"this run lacks the conditions {', '.join(sorted(missing))}: give the transcripts")
+
+    curve, table = changes_from_strip(run)
     report = pl.Report("Strict stripping")
     common.describe(report, run)
     if "SmolLM2" in run.provenance["model"]:

@@ -1,0 +1,1 @@
+"""What paper.py and companion.py are made of. These modules are not scripts."""

@@ -1,0 +1,166 @@
+"""The tasks, episodes, replays and probe that the parts of paper.py share. Each is made when first asked for."""
+
+import argparse
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import common
+
+import planlens as pl
+
+CONDITIONS = ["strip", "filler", "shuffle", "swap"]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The defaults are the paper's, where it gives them."""
+
+    episodes: int = 80  # recorded in each domain
+    pilot: int = 10  # tasks that set the gate's threshold
+    test: int = 30  # tasks for steering and the stress test
+    runs: int = 5  # episodes of each of those
+    max_steps: int = 20
+    max_new_tokens: int = 96
+    plan_tokens: int = 192
+    random_heads: int = 39  # sets of random heads to patch
+    strengths: tuple[float, ...] = (0.5, 1.0, 2.0)
+
+
+QUICK = Sizes(6, 2, 2, runs=1, max_steps=5, max_new_tokens=24, plan_tokens=24, random_heads=2, strengths=(0.5,))
+
+
+@dataclass(frozen=True)
+class Domain:
+    name: str
+    tasks: list[pl.Environment]
+    guard_after: int
+
+
+class Study:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.notes: list[str] = []
+        given = {"episodes": args.limit, "test": args.test, "runs": args.runs, "max_steps": args.max_steps}
+        given |= {"max_new_tokens": args.max_new_tokens, "plan_tokens": args.plan_tokens}
+        self.sizes = replace(QUICK if args.quick else Sizes(), **{k: v for k, v in given.items() if v is not None})
+        self.first = self._games()
+        self.second = self._questions()
+        self.model = common.load(args)
+
+    def _games(self) -> Domain:
+        needed = self.sizes.episodes + self.sizes.pilot + self.sizes.test
+        if self.args.games or not self.args.quick:
+            try:
+                games = pl.alfworld_tasks(self.args.games)
+            except pl.PlanlensError as error:
+                if self.args.games:
+                    raise
+                self.note(f"{error}.")
+            else:
+                if len(games) < needed:
+                    raise pl.PlanlensError(
+                        f"there are {len(games)} ALFWorld games, and this run needs {needed}: lower --limit or --test"
+                    )
+                return Domain("ALFWorld", games, guard_after=2)
+        self.note("generated errands stand in for ALFWorld, so the figures are not comparable. Give --games FOLDER.")
+        return Domain("errands", pl.errand_tasks(needed), guard_after=0)
+
+    def _questions(self) -> Domain:
+        if self.args.questions:
+            return Domain("HotpotQA", pl.hotpotqa_tasks(self.args.questions), self.args.questions_guard_after)
+        self.note("generated tasks stand in for HotpotQA, so those figures are not comparable. Give --questions FILE.")
+        return Domain("generated tasks", pl.companion_tasks(self.sizes.episodes), guard_after=1)
+
+    def note(self, text: str) -> None:
+        """Say it now, and again on the page."""
+        warnings.warn(text, pl.PlanlensWarning, stacklevel=2)
+        self.notes.append(text)
+
+    def folder(self, domain: Domain, name: str) -> dict[str, Any]:
+        return common.folder(self.args, f"{common.folder_name(domain.name)}/{name}")
+
+    def agent(self, domain: Domain) -> pl.Agent:
+        return pl.Agent(
+            self.model,
+            mode=self.args.mode if domain.name == "ALFWorld" else None,
+            guard_after=domain.guard_after,
+            temperature=self.args.temperature,
+            max_steps=self.sizes.max_steps,
+            max_new_tokens=self.sizes.max_new_tokens,
+            plan_tokens=self.sizes.plan_tokens,
+            show_choices=self.args.show_choices,
+        )
+
+    def recorded_tasks(self, domain: Domain) -> list[pl.Environment]:
+        return domain.tasks[: self.sizes.episodes]
+
+    @property
+    def pilot_tasks(self) -> list[pl.Environment]:
+        return self.first.tasks[self.sizes.episodes :][: self.sizes.pilot]
+
+    @property
+    def test_tasks(self) -> list[pl.Environment]:
+        return self.first.tasks[self.sizes.episodes + self.sizes.pilot :][: self.sizes.test]
+
+    def record(self, domain: Domain) -> list[pl.Episode]:
+        options = self.folder(domain, "episodes") | {"batch_size": self.args.batch_size}
+        return pl.record(self.agent(domain), self.recorded_tasks(domain), **options)
+
+    def replay(
+        self, episodes: list[pl.Episode], folder: dict[str, Any], conditions: list[str], model: Any = None
+    ) -> pl.Run:
+        options = {"layers": self.args.layers, "keep_reasoning": has_reasoning(episodes)}
+        return pl.replay(model or self.model, episodes, conditions=conditions, **options, **folder)
+
+    @cached_property
+    def episodes(self) -> list[pl.Episode]:
+        return self.record(self.first)
+
+    @cached_property
+    def run(self) -> pl.Run:
+        return self.replay(self.episodes, self.folder(self.first, "replay"), CONDITIONS)
+
+    @cached_property
+    def peak_layer(self) -> int:
+        return common.peak_layer(self.run, "strip")
+
+    def fit_probe(self, tasks: list[str] | None = None) -> pl.Probe:
+        """The paper's probe, at the signal's peak layer. `tasks` are the task ids to fit on, by default all."""
+        states, signal = common.plan_signal(self.run)
+        if tasks is not None:
+            states = states.select(task_id=tasks)
+        return pl.fit_probe(states, signal, layers=[self.peak_layer], folds=3)
+
+    @cached_property
+    def probe(self) -> pl.Probe:
+        return self.fit_probe()
+
+    @cached_property
+    def task_halves(self) -> tuple[list[str], list[str]]:
+        """The task ids to choose on, and those to test on."""
+        tasks = sorted(self.run.episodes["task_id"].unique())
+        return tasks[::2], tasks[1::2]
+
+    def episodes_of(self, tasks: list[str]) -> list[pl.Episode]:
+        replayed = self.run.episodes
+        names = set(replayed.loc[replayed["task_id"].isin(tasks), "episode"])
+        return [episode for episode in self.episodes if episode.id in names]
+
+    @cached_property
+    def head_options(self) -> dict[str, Any]:
+        """What attributing heads and patching them have in common. The direction sees only the first half."""
+        options = {"layer": self.peak_layer, "condition": "strip", "max_offset": 5}
+        options["keep_reasoning"] = has_reasoning(self.episodes)
+        return options | {"direction": self.fit_probe(self.task_halves[0])}
+
+    @cached_property
+    def heads(self) -> Any:
+        episodes = self.episodes_of(self.task_halves[0])
+        return pl.attribute_heads(self.model, episodes, **self.head_options, **self.folder(self.first, "heads"))
+
+
+def has_reasoning(episodes: list[pl.Episode]) -> bool:
+    turns = [message for episode in episodes for message in episode.messages if message.role == "assistant"]
+    return any(turn.reasoning or "</think>" in turn.content for turn in turns)
