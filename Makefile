@@ -3,7 +3,7 @@ BIN := .venv/bin
 WORKERS ?= 2
 INSTALLED := .venv/.installed
 
-.PHONY: install alfworld demo test test-remote lint bench gpu-check
+.PHONY: install alfworld demo docs test test-docs test-remote lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -20,7 +20,14 @@ demo: $(INSTALLED)
 	$(BIN)/planlens replay --model HuggingFaceTB/SmolLM2-135M-Instruct --out out/demo --overwrite
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not remote" --numprocesses $(WORKERS) --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not remote and not docs" --numprocesses $(WORKERS) --dist loadfile
+
+test-docs: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m docs --numprocesses $(WORKERS)
+
+# The site's first page is site/index.html. Its search needs a server: .venv/bin/mkdocs serve
+docs: $(INSTALLED)
+	PATH="$(BIN):$$PATH" mkdocs build
 
 # Installs the real NDIF server once. The tests start it on loopback, and stop it.
 test-remote: $(INSTALLED)

@@ -58,6 +58,14 @@ def folder(tmp_path_factory, hf, tokenizer):
 
 
 @pytest.fixture(scope="session")
+def wider(tmp_path_factory, tokenizer):
+    path = tmp_path_factory.mktemp("wider")
+    helpers.tiny("llama", hidden_size=48, num_hidden_layers=5).save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="session")
 def smol():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -3,11 +3,16 @@
 import contextlib
 import copy
 import functools
+import json
 import os
+import runpy
+import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from shapes import VOCABULARY, settings_of
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -308,3 +313,16 @@ def looping_episodes(count=24):
             messages += [turn("assistant", f"Thought: I look.\nAction: go to {place}"), turn("user", "=<b>Nothing.")]
         episodes.append({"id": f"e{number}", "messages": messages, "outcome": "success" if number % 2 else "halted"})
     return pl.read_episodes(episodes)
+
+
+def run_recipe(name, out, *arguments):
+    """Run a recipe with --quick, as its command does. Gives its summary, or None after a dry run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "recipes")
+        patch.setattr(sys, "argv", [name, *map(str, [*arguments, "--out", out, "--quick"])])
+        runpy.run_path(str(ROOT / f"recipes/{name}.py"), run_name="__main__")
+    plt.close("all")
+    if "--dry-run" in arguments:
+        return None
+    assert "data:image/png" in (out / "report.html").read_text()
+    return json.loads((out / "summary.json").read_text(), parse_constant=pytest.fail)

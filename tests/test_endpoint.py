@@ -1,7 +1,6 @@
 """The endpoint client, against `transformers serve` and a mock, both on loopback."""
 
 import json
-import re
 import socket
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
+import pages
 import pytest
 from helpers import ROOT, SMOL, Counting
 
@@ -55,14 +55,12 @@ def real_server(tmp_path_factory):
         process.wait()
 
 
+@pytest.mark.docs
 def test_the_tutorial_takes_an_openai_loop_and_a_langchain_agent_to_a_tested_policy(real_server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPENAI_BASE_URL", real_server)
     monkeypatch.setenv("OPENAI_API_KEY", "none")
-    names = {}
-    tutorial = (ROOT / "docs/tutorial.md").read_text().partition("## Trim")[2]
-    for block in re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL):
-        exec(block, names)
+    names = pages.run_page(ROOT / "docs/tutorial.md")
     for result in (names["result"], names["langchain_result"]):
         assert set(result.outcomes["outcome"]) <= {"success", "failure"}
         longest = result.steps.groupby("policy")["prompt_tokens"].max()

@@ -1,38 +1,16 @@
 """Each recipe, end to end, on a tiny model. They may use public names only."""
 
 import json
-import re
-import runpy
-import sys
 
-import matplotlib.pyplot as plt
 import pytest
-from helpers import ROOT, tiny
+from helpers import run_recipe
 
 import planlens as pl
 
 
 @pytest.fixture
-def recipe(monkeypatch, tmp_path, folder):
-    monkeypatch.syspath_prepend(ROOT / "recipes")
-
-    def run(name, *arguments):
-        out = tmp_path / name
-        monkeypatch.setattr(sys, "argv", [name, *map(str, [*arguments, "--out", out, "--quick", "--model", folder])])
-        runpy.run_path(str(ROOT / f"recipes/{name}.py"), run_name="__main__")
-        plt.close("all")
-        assert "data:image/png" in (out / "report.html").read_text()
-        return json.loads((out / "summary.json").read_text(), parse_constant=pytest.fail)
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def wider(tmp_path_factory, tokenizer):
-    path = tmp_path_factory.mktemp("wider")
-    tiny("llama", hidden_size=48, num_hidden_layers=5).save_pretrained(path)
-    tokenizer.save_pretrained(path)
-    return path
+def recipe(tmp_path, folder):
+    return lambda name, *arguments: run_recipe(name, tmp_path / name, *arguments, "--model", folder)
 
 
 def test_decay_and_then_probe_on_its_saved_states(recipe, tmp_path, monkeypatch):
@@ -78,12 +56,6 @@ def test_a_mistake_exits_2(recipe, capsys):
     with pytest.raises(SystemExit, match="2"):
         recipe("probe", "absent.jsonl")
     assert "absent.jsonl: no such file" in capsys.readouterr().err
-
-
-def test_recipes_use_public_names_only():
-    for path in (ROOT / "recipes").glob("*.py"):
-        source = path.read_text()
-        assert "from planlens" not in source and set(re.findall(r"\bpl\.(\w+)", source)) <= set(pl.__all__)
 
 
 def test_stress_live_and_offline(recipe, tmp_path):

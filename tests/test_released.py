@@ -3,7 +3,8 @@
 import dataclasses
 import inspect
 import json
-import runpy
+import pkgutil
+import re
 import shutil
 
 import pandas as pd
@@ -17,7 +18,7 @@ import planlens as pl
 from planlens.cli import app
 
 RELEASED = json.loads((ROOT / "tests/stored/v1/interface.json").read_text())
-REFERENCE = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+RESULT_PATHS = re.findall(r"^::: (planlens\.\w+\.[\w.]+)$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
@@ -43,8 +44,8 @@ def test_every_argument_stays(name):
 
 @pytest.mark.parametrize("name", RELEASED["members"])
 def test_every_member_stays(name):
-    results = {kind.__name__: kind for kind in REFERENCE["RESULTS"]}
-    kind = results.get(name) or getattr(pl, name)
+    paths = {path.rpartition(".")[2]: path for path in RESULT_PATHS}
+    kind = pkgutil.resolve_name(paths[name]) if name in paths else getattr(pl, name)
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     for member, arguments in RELEASED["members"][name].items():
         assert member in fields or hasattr(kind, member)
@@ -54,7 +55,9 @@ def test_every_member_stays(name):
 
 @pytest.mark.parametrize("name", RELEASED["commands"])
 def test_every_flag_stays(name):
-    command = dict(REFERENCE["commands"](typer.main.get_command(app), "planlens"))[name]
+    command = typer.main.get_command(app)
+    for word in name.split()[1:]:
+        command = command.commands[word]
     defaults = {parameter.opts[0]: str(parameter.default) for parameter in command.params}
     assert RELEASED["commands"][name].items() <= defaults.items()
 

@@ -106,7 +106,7 @@ def resolve_policies(policies: Any, has_probe: bool) -> dict[str, Policy]:
         if name in resolved or (name in BUILT_IN and BUILT_IN[name] is not getattr(policy, "function", policy)):
             raise PlanlensError(f"the name {name!r} is taken by another policy: give each its own")
         if policy is probe_gated and not has_probe:
-            raise PlanlensError("probe_gated needs a probe: give probe= or --probe (see docs/agents.md)")
+            raise PlanlensError("probe_gated needs a probe: give probe= or --probe (see docs/stress.md)")
         resolved[name] = policy
     if not resolved:
         raise PlanlensError(f"give at least one policy: {', '.join(BUILT_IN)}")

@@ -11,7 +11,8 @@ from planlens.errors import PlanlensError, PlanlensWarning
 from planlens.files import guarding_inputs
 
 app = typer.Typer(
-    help="Measure which parts of an agent's context a model still depends on.",
+    help="Find which parts of an agent's context the model depends on, and whether the agent is looping. "
+    "Start with: planlens inspect YOUR_LOGS",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

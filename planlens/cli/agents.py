@@ -23,28 +23,38 @@ from planlens.episodes.decode import read_text
 from planlens.errors import PlanlensError
 
 Env = Annotated[
-    Text, Option(help="errand (the default), mailroom, alfworld, hotpotqa, or FILE.py:FUNCTION that gives tasks.")
+    Text, Option(help="The tasks: errand (the default), mailroom, alfworld, hotpotqa, or FILE.py:FUNCTION.")
 ]
 Data = Annotated[Path | None, Option(help="ALFWorld's folder of games, or a HotpotQA file.")]
-Limit = Annotated[int | None, Option(min=1, help="Only this many tasks. By default 30 generated ones, or all.")]
+Limit = Annotated[
+    int | None, Option(min=1, help="The number of tasks. By default 30 generated tasks, or all of yours.")
+]
 Skip = Annotated[int, Option(min=0, help="Leave out the first tasks, such as those that trained a probe.")]
-Runs = Annotated[int, Option(min=1, help="Episodes of each task.")]
-Seed = Annotated[int, Option(help="Seeds the environments and the sampling.")]
-BatchSize = Annotated[int, Option(min=1, help="Episodes under way at once.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Print the rough cost. Load and ask no model.")]
+Runs = Annotated[int, Option(min=1, help="How many times to play each task.")]
+Seed = Annotated[int, Option(help="The seed of the environments and of the sampling.")]
+BatchSize = Annotated[int, Option(min=1, help="How many episodes to play at once. Lower it to save memory.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only print the rough cost. No model is loaded or called.")]
 
 
 def agent_options(
-    mode: Annotated[Text, Option(help="free, choice (among the admissible commands) or expert.")] = None,
-    guard_after: Annotated[Text, Option(help="Steps before the guard, or none. By default the task's own.")] = None,
-    guard: Annotated[Text, Option(help="The guard's request, in place of ours.")] = None,
-    max_steps: Annotated[int | None, Option(min=1, help="The step limit; 20 by default.")] = None,
-    temperature: Annotated[float | None, Option(min=0, help="0, the default, is greedy.")] = None,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest reply; 96 by default.")] = None,
-    plan_tokens: Annotated[int | None, Option(min=1, help="The longest plan; 192 by default.")] = None,
-    show_choices: Annotated[bool, Option("--show-choices", help="List the admissible commands.")] = False,
+    mode: Annotated[
+        Text, Option(help="How the agent acts: free (it writes), choice (it picks a command) or expert (no model).")
+    ] = None,
+    guard_after: Annotated[
+        Text, Option(help="Ask the agent for its plan after this many steps, or none. Each task has a default.")
+    ] = None,
+    guard: Annotated[Text, Option(help="The words in which the agent is asked for its plan.")] = None,
+    max_steps: Annotated[int | None, Option(min=1, help="The most steps in an episode. By default 20.")] = None,
+    temperature: Annotated[
+        float | None, Option(min=0, help="The sampling temperature. By default 0, which is greedy.")
+    ] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="The most tokens in a reply. By default 96.")] = None,
+    plan_tokens: Annotated[int | None, Option(min=1, help="The most tokens in the plan. By default 192.")] = None,
+    show_choices: Annotated[
+        bool, Option("--show-choices", help="Show the agent the allowed commands at each step.")
+    ] = False,
     system: Annotated[Path | None, Option(help="A file with a system prompt, in place of ours.")] = None,
-    endpoint: Annotated[Text, Option(help="An OpenAI-compatible address that serves --model.")] = None,
+    endpoint: Annotated[Text, Option(help="The URL of an OpenAI-compatible server that runs --model.")] = None,
 ) -> dict[str, Any]:
     given = {name: value for name, value in locals().items() if value is not None and value is not False}
     if guard_after is not None:
@@ -69,7 +79,7 @@ def record(
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Let an agent play tasks, and save episodes that `replay` reads."""
+    """Let a model play tasks, and save its episodes as logs."""
     tasks, player = tasks_from(env, data, skip, limit), agent_from(model, agent)
     if dry_run:
         return _print_cost(pl.dry_run_stress(player, tasks, policies=["none"], runs=runs, batch_size=batch_size))
@@ -84,24 +94,43 @@ def stress(
     model: dict[str, Any],
     agent: dict[str, Any],
     files: Annotated[
-        list[Path] | None, Argument(metavar="[FILE]...", help="Transcripts, for the offline test.")
+        list[Path] | None, Argument(metavar="[FILE]...", help="Logs to test on. Without them, an agent plays --env.")
     ] = None,
     env: Env = None,
     data: Data = None,
     out: Out = Path("planlens-stress"),
     policies: Annotated[
-        Text, Option(help="Names such as none,naive,masking,summary, FILE.py:FUNCTION, or an audit's policy.json.")
+        Text,
+        Option(
+            help="The policies to compare. none keeps everything, naive keeps the last messages, and masking hides "
+            "old observations. There are also plan_protected, plan_evicted, summary, probe_gated and timer. "
+            "You can also give an audit's policy.json, or FILE.py:FUNCTION."
+        ),
     ] = None,
-    budgets: Annotated[str, Option(help="Messages, such as 2,4,8, or tokens, such as 500tokens.")] = "4",
-    block: Annotated[int, Option(min=1, help="Compact only at every so many steps, so that a prefix cache holds.")] = 1,
-    cached_price: Annotated[float, Option(min=0, max=1, help="What a cached token costs, where others cost 1.")] = 0.1,
-    rule: Annotated[list[str] | None, Option(help="Text that must stay in the prompt. Repeat it for more.")] = None,
-    probe: Annotated[Path | None, Option(help="The gate's probe. It adds probe_gated and timer.")] = None,
+    budgets: Annotated[
+        str, Option(help="How many recent messages a policy keeps, such as 2,4,8, or a size such as 500tokens.")
+    ] = "4",
+    block: Annotated[
+        int, Option(min=1, help="Trim only at every Nth step, so that a provider's prefix cache holds.")
+    ] = 1,
+    cached_price: Annotated[
+        float, Option(min=0, max=1, help="The price of a cached token, if other tokens cost 1.")
+    ] = 0.1,
+    rule: Annotated[
+        list[str] | None, Option(help="Report whether this text stays in the prompt. You can give several.")
+    ] = None,
+    probe: Annotated[
+        Path | None, Option(help="A probe that decides when the plan comes back. It adds probe_gated and timer.")
+    ] = None,
     pilot: Annotated[
-        int, Option(min=0, help="Set the gate's threshold on this many first tasks, kept out of the test.")
+        int, Option(min=0, help="Set the probe's threshold on this many first tasks, which are then not tested.")
     ] = 0,
-    threshold: Annotated[float | None, Option(help="The gate's threshold, in place of a pilot.")] = None,
-    rate: Annotated[float, Option(min=0, max=1, help="The firing rate that the pilot aims for.")] = 0.3,
+    threshold: Annotated[
+        float | None, Option(help="Bring the plan back when the probe is under this. It replaces --pilot.")
+    ] = None,
+    rate: Annotated[
+        float, Option(min=0, max=1, help="The share of --pilot's steps at which the plan should come back.")
+    ] = 0.3,
     format: Format = None,
     plan: Plan = None,
     keep_reasoning: KeepReasoning = False,
@@ -113,7 +142,11 @@ def stress(
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Compare context policies: live on tasks, or offline on the transcripts given."""
+    """Compare ways of trimming an agent's context.
+
+    A policy chooses which messages go into the next prompt. Given logs, the model scores each recorded action under
+    each policy. Without logs, an agent plays tasks under each policy.
+    """
     names = policies and [imported(name) if ":" in name else name.strip() for name in policies.split(",")]
     if block > 1:
         if not names:

@@ -24,12 +24,14 @@ from planlens.cli.shared import (
 )
 from planlens.errors import PlanlensError, warn
 
-Tags = Annotated[Text, Option(help="Use the text with these tags, in place of the usual parts.")]
+Tags = Annotated[Text, Option(help="Measure only the text with these tags, in place of each message.")]
 Target = Annotated[str, Option(help="What to explain: action, reply, argument:NAME or quote:TEXT.")]
 Split = Annotated[
-    str, Option(help="How parts fall into pieces: auto, none, or some of json, line, sentence and FILE.py:FUNCTION.")
+    str, Option(help="How to divide a message: auto, none, or some of json, line, sentence and FILE.py:FUNCTION.")
 ]
-Method = Annotated[str, Option(help="gradient, or hide for forward passes alone. auto takes a gradient if it can.")]
+Method = Annotated[
+    str, Option(help="How to estimate: gradient, hide (forward passes only), or auto (gradient if possible).")
+]
 
 
 @with_groups(model=model_options)
@@ -37,10 +39,10 @@ def explain(
     model: dict[str, Any],
     files: Files = None,
     episode: Annotated[Text, Option(help="The episode's id, as inspect shows it. By default the first.")] = None,
-    step: Annotated[int, Option(help="Counted from 0, or back from -1 for the last.")] = -1,
+    step: Annotated[int, Option(help="The step to explain, counted from 0. The last step is -1.")] = -1,
     target: Target = "action",
     top: Annotated[int, Option(min=1, help="How many parts and pieces to print.")] = 5,
-    check: Annotated[str, Option(help="How many of them to check exactly: a number, or all.")] = "3",
+    check: Annotated[str, Option(help="How many of the top parts to measure exactly: a number, or all.")] = "3",
     split: Split = "auto",
     tags: Tags = None,
     method: Method = "auto",
@@ -51,7 +53,11 @@ def explain(
     out: Annotated[Path | None, Option(help="A folder for the tables and the explorer.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Say which parts of its context the model uses for one action."""
+    """Say which parts of its context the model uses for one action.
+
+    A part's need is the log-probability, in nats, that the action loses without the part. Its estimate is a quick
+    prediction of the need.
+    """
     episodes = {some.id: some for some in all_episodes(files, format)}
     first = next(iter(episodes))
     if episode is not None and episode not in episodes:
@@ -73,36 +79,51 @@ def audit(
     model: dict[str, Any],
     files: Files = None,
     out: Out = Path("planlens-audit"),
-    check: Annotated[str, Option(help="Parts to check exactly at each step: a number, or all.")] = "3",
+    check: Annotated[str, Option(help="How many parts to measure exactly at each step: a number, or all.")] = "3",
     tags: Tags = None,
     split: Split = "auto",
     target: Target = "action",
     method: Method = "auto",
     budget: Annotated[
-        int | None, Option(min=1, help="Derive a policy for prompts of this many tokens on average.")
+        int | None, Option(min=1, help="Also derive a policy that trims prompts to this many tokens on average.")
     ] = None,
-    by: Annotated[str, Option(help="The policy goes by each part's age, or by its content.")] = "age",
-    pin: Annotated[Text, Option(help="Kinds or tags that the policy keeps, beside system, tools and task.")] = None,
-    free: Annotated[Text, Option(help="Those of system, tools and task that the policy may drop.")] = None,
+    by: Annotated[str, Option(help="What the policy judges a part by: age or content.")] = "age",
+    pin: Annotated[Text, Option(help="More kinds of part, or tags, that the policy must keep, such as plan.")] = None,
+    free: Annotated[
+        Text, Option(help="Let the policy drop some of system, tools and task. It keeps them by default.")
+    ] = None,
     cap: Annotated[int | None, Option(min=1, help="The most tokens that the policy leaves in any one prompt.")] = None,
-    force: Annotated[bool, Option("--force", help="Derive a policy even if need is no more than chance.")] = False,
-    signal: Annotated[Path | None, Option(help="A replay's folder, for the explorer's timeline.")] = None,
-    scores: Annotated[Path | None, Option(help="A companion scan's folder, for the explorer's timeline.")] = None,
+    force: Annotated[
+        bool, Option("--force", help="Derive a policy even if the model cannot predict the actions.")
+    ] = False,
+    signal: Annotated[
+        Path | None, Option(help="A replay's folder. Its distances go on the explorer's timeline.")
+    ] = None,
+    scores: Annotated[
+        Path | None, Option(help="A companion scan's folder. Its scores go on the explorer's timeline.")
+    ] = None,
     steps: Steps = None,
     cut_middle: CutMiddle = False,
-    layers: Annotated[Text, Option(help="Those over which distances are averaged; all by default.")] = None,
+    layers: Annotated[Text, Option(help="The layers over which distances are averaged. By default, all.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Audit only the first episodes.")] = None,
     format: Format = None,
     plan: Plan = None,
     guard_after: GuardAfter = None,
     keep_reasoning: KeepReasoning = False,
     fit_window: Annotated[
-        bool, Option("--fit-window", help="Keep the steps that fit the model's window, as an audit does by default.")
+        bool,
+        Option(
+            "--fit-window", help="If an episode is too long for the model, keep its first steps. An audit always does."
+        ),
     ] = False,
     overwrite: Overwrite = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the cost. Load and queue nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only print the cost. No weights are loaded.")] = False,
 ) -> None:
-    """Find which parts of the context later steps need, and which can be dropped."""
+    """Find which parts of the context each step needs.
+
+    It writes explorer.html, a page on which you can click through the steps. With --budget, it also writes a policy
+    that drops the least useful parts.
+    """
     budget = budget or cap
     if budget and check == "0":
         raise PlanlensError("a policy needs some exact checks: leave out --budget, or give --check above 0")

@@ -13,9 +13,11 @@ from planlens.errors import PlanlensError
 
 app = typer.Typer(help="Catch a looping agent.", no_args_is_help=True, rich_markup_mode=None)
 
-Logs = Annotated[list[Path], Argument(metavar="FILE...", help="Transcripts, or the episodes.jsonl of a recording.")]
+Logs = Annotated[list[Path], Argument(metavar="FILE...", help="Your logs: files, folders or globs.")]
 Limit = Annotated[int | None, Option(min=1, help="Use only the first episodes.")]
-FalseAlarms = Annotated[float, Option(min=0, max=1, help="The share of quiet steps that may raise an alarm.")]
+FalseAlarms = Annotated[
+    float, Option(min=0, max=1, help="For a probe: the share of steps without trouble that may get an alarm.")
+]
 
 
 @app.command()
@@ -26,17 +28,20 @@ def train(
     out: Out = Path("planlens-companion"),
     labels: Annotated[
         str,
-        Option(help="loop, soon, llm, agentprocessbench, or a file of labels. Of several, the first trains the probe."),
+        Option(
+            help="Which steps count as trouble: loop (an action's third time), soon (just before that), llm (the "
+            "model decides), agentprocessbench, or a file of labels. If you give several, the first trains the probe."
+        ),
     ] = "loop",
-    layers: Annotated[Text, Option(help="Such as 5,15. By default 8, evenly spaced.")] = None,
-    window: Annotated[int, Option(min=1, help="The last tokens of a reply whose states are averaged.")] = 10,
+    layers: Annotated[Text, Option(help="The layers to try, such as 5,15. By default 8 evenly spaced layers.")] = None,
+    window: Annotated[int, Option(min=1, help="Average the states of this many tokens at the end of a reply.")] = 10,
     false_alarm_rate: FalseAlarms = 0.05,
     format: Format = None,
     limit: Limit = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train the probe companion, and score it beside its baselines."""
+    """Train a probe that spots trouble in the hidden states, and score it."""
     episodes = all_episodes(files, format)[:limit]
     sources = [pl.LLMMonitor() if name == "llm" else name for name in labels.split(",")]
     options: dict[str, Any] = {"layers": layers, "window": window, "false_alarm_rate": false_alarm_rate, "seed": seed}
@@ -52,24 +57,32 @@ def scan(
     files: Logs,
     out: Out = Path("planlens-scan"),
     probe: Annotated[
-        Path | None, Option(help="A trained probe. With neither this nor --llm, the progress monitor.")
+        Path | None, Option(help="Judge each step with this probe, from planlens companion train.")
     ] = None,
-    llm: Annotated[bool, Option("--llm", help="Ask the model; with --probe, only where the probe fires.")] = False,
-    repetition: Annotated[bool, Option("--repetition", help="Look at the actions' words alone.")] = False,
+    llm: Annotated[
+        bool, Option("--llm", help="Ask --model to judge the steps. With --probe, only those that it flags.")
+    ] = False,
+    repetition: Annotated[
+        bool, Option("--repetition", help="Judge only by how much the actions' words repeat.")
+    ] = False,
     disturbed: Annotated[
         float | None, Option(help="Set the threshold so that this share of good runs gets an alarm. See --good.")
     ] = None,
     good: Annotated[Path | None, Option(help="Logs of good runs, for --disturbed. A probe has its own.")] = None,
-    threshold: Annotated[float | None, Option(help="In place of the one for the false-alarm rate.")] = None,
+    threshold: Annotated[float | None, Option(help="The score above which a step counts as trouble.")] = None,
     false_alarm_rate: FalseAlarms = 0.05,
-    hits: Annotated[int, Option(min=1, help="Verdicts of trouble in a row that raise an alarm.")] = 1,
-    cooldown: Annotated[int, Option(min=0, help="Steps after an alarm in which there is no other.")] = 2,
+    hits: Annotated[int, Option(min=1, help="How many troubled steps in a row raise an alarm.")] = 1,
+    cooldown: Annotated[int, Option(min=0, help="How many steps after an alarm cannot raise another.")] = 2,
     format: Format = None,
     limit: Limit = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Score each step of logged episodes, and write a page with the scores beside the text."""
+    """Find where an agent loops or is stuck in your logs.
+
+    By default it checks whether actions and their results bring anything new, which needs no model. It writes a page
+    with each step's score beside its text.
+    """
     episodes = all_episodes(files, format)[:limit]
     if (repetition and (probe or llm)) or (disturbed is not None and (threshold is not None or not (good or probe))):
         raise PlanlensError(

@@ -26,15 +26,15 @@ def inspect(
     format: Format = None,
     plan: Plan = None,
     guard_after: GuardAfter = None,
-    episode: Annotated[Text, Option(metavar="ID", help="Only this episode, with a line for each step.")] = None,
+    episode: Annotated[Text, Option(metavar="ID", help="Show only this episode, with a line for each step.")] = None,
     model: Annotated[Text, Option(help="Count tokens with this model's tokenizer. No weights are loaded.")] = None,
     template: Annotated[Path | None, Option(help="A chat template file, in place of the model's own.")] = None,
     step: Annotated[int | None, Option(min=0, help="Print this step's exact prompt. Needs --model.")] = None,
-    conditions: Annotated[str, Option(help="The two whose prompts --step compares.")] = "original,strip",
+    conditions: Annotated[str, Option(help="The two conditions whose prompts --step compares.")] = "original,strip",
     keep_reasoning: KeepReasoning = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list, one object for each episode.")] = False,
 ) -> None:
-    """Show each episode's steps and plan, and with a model its tokens and prompts."""
+    """Show the steps and the plan that planlens finds in your logs."""
     parse_choice(plan)
     if model is None and (step is not None or template):
         raise PlanlensError("a prompt depends on the model's template: give --model")
@@ -72,14 +72,14 @@ def inspect(
 
 
 def convert(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="Transcripts: files, folders or globs.")],
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="Your logs: files, folders or globs.")],
     out: Annotated[Path, Option(help="The JSON Lines file to write.")],
     format: Format = None,
     plan: Plan = None,
     guard_after: GuardAfter = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Write transcripts in planlens's own format, with their plans tagged."""
+    """Write logs in planlens's own format, with their plans tagged."""
     parse_choice(plan)
     if os.path.lexists(out.expanduser()) and not overwrite:
         raise PlanlensError(f"{out} exists: choose another name, or if it is no input, replace it with --overwrite")

@@ -33,29 +33,49 @@ def replay(
     files: Files = None,
     out: Out = Path("planlens-run"),
     conditions: Annotated[
-        str, Option(help="Also random, strict_strip, no_reasoning, redact and no_restatement.")
+        str,
+        Option(
+            help="The changes to make to the plan. strip removes it, filler puts neutral text in its place, shuffle "
+            "reorders its tokens, and swap puts in another task's plan. "
+            "There are also random, strict_strip, no_reasoning, redact and no_restatement."
+        ),
     ] = "strip,filler,shuffle,swap",
-    layers: Annotated[str, Option(help="Such as 5,15; also embed, final_norm, paper.")] = "all",
+    layers: Annotated[
+        str, Option(help="The layers to read, such as 5,15, or all, paper, embed or final_norm.")
+    ] = "all",
     limit: Annotated[int | None, Option(min=1, help="Run only the first episodes.")] = None,
     format: Format = None,
     plan: Plan = None,
     guard_after: GuardAfter = None,
-    site: Annotated[str, Option(help="resid, attn_out, mlp_out, heads, or a hook name.")] = "resid",
-    read: Annotated[str, Option(help="last (the prompt's last token), reply, or span:TAG.")] = "last",
-    behaviour: Annotated[bool, Option("--behaviour", help="Also score the recorded actions.")] = False,
+    site: Annotated[
+        str, Option(help="What to read in a layer: resid, attn_out, mlp_out, heads, or a hook name.")
+    ] = "resid",
+    read: Annotated[
+        str, Option(help="Which tokens to read: last (the prompt's last token), reply, or span:TAG.")
+    ] = "last",
+    behaviour: Annotated[
+        bool, Option("--behaviour", help="Also measure how the recorded action's log-probability changes.")
+    ] = False,
     keep_reasoning: KeepReasoning = False,
     steps: Steps = None,
-    fit_window: Annotated[bool, Option("--fit-window", help="Keep the steps that fit the model's window.")] = False,
+    fit_window: Annotated[
+        bool, Option("--fit-window", help="If an episode is too long for the model, keep its first steps.")
+    ] = False,
     cut_middle: CutMiddle = False,
-    seed: Annotated[int, Option(help="Seeds the controls.")] = 0,
+    seed: Annotated[int, Option(help="The seed of the conditions' random choices.")] = 0,
     overwrite: Overwrite = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the cost. Load and queue nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only print the cost. No weights are loaded.")] = False,
     shard: Annotated[
         Text,
-        Option(metavar="I/N", help="Run every Nth episode, for `planlens merge`. torchrun and SLURM arrays set it."),
+        Option(
+            metavar="I/N", help="Run share I of N, such as 0/4, for planlens merge. Set by torchrun and SLURM arrays."
+        ),
     ] = None,
 ) -> None:
-    """Replay episodes with and without their plan, and write tables and a report."""
+    """Measure how much the model depends on its plan, step by step.
+
+    The model reads each step with and without the plan. The distance between the two hidden states is 1 - cosine.
+    """
     from planlens.conditions import resolve_conditions
 
     resolve_conditions(conditions)  # what needs no model is checked before the slow imports
@@ -114,7 +134,7 @@ def merge(
     out: Annotated[Path, Option(help="The folder to write the whole run to.")],
     overwrite: Overwrite = False,
 ) -> None:
-    """Join the shards of a replay into one run."""
+    """Join the shards of a replay that ran in several processes."""
     print_run(pl.merge_runs(shards, out, overwrite=overwrite), out)
 
 

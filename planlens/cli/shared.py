@@ -18,26 +18,44 @@ from planlens.errors import PlanlensError
 
 Text = str | None
 Out = Annotated[Path, Option(help="The folder to write to. A stopped run resumes from it.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
-KeepReasoning = Annotated[bool, Option("--keep-reasoning", help="Keep reasoning that the template drops.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Start afresh, and replace the results in the --out folder.")]
+KeepReasoning = Annotated[
+    bool, Option("--keep-reasoning", help="Keep earlier reasoning, even if the model's chat template drops it.")
+]
 Steps = Annotated[
-    Text, Option(help="Only some steps, counted from 0: 10:50, ::5 for every fifth, or near-plan:3. Commas join them.")
+    Text,
+    Option(
+        help="Use only some steps, counted from 0. For example 10:50, ::5 for every fifth step, or near-plan:3 for "
+        "the steps within 3 of the plan. Commas join several choices."
+    ),
 ]
 CutMiddle = Annotated[
-    bool, Option("--cut-middle", help="Where a step passes the window, keep its opening, plan and latest turns.")
+    bool, Option("--cut-middle", help="If a prompt is too long for the model, drop its oldest steps but keep the plan.")
 ]
 Files = Annotated[
-    list[Path] | None, Argument(metavar="[FILE]...", help="Files, folders or globs. With none, the example episodes.")
+    list[Path] | None,
+    Argument(metavar="[FILE]...", help="Your logs: files, folders or globs. By default, generated examples."),
 ]
 Format = Annotated[
-    Text, Option(help="In place of detection: a format's name, or FILE.py:FUNCTION for your own reader.")
+    Text,
+    Option(
+        help="The logs' format, such as openai, or FILE.py:FUNCTION for your own reader. By default it is detected."
+    ),
 ]
 Plan = Annotated[
     str | None,
-    Option(help="tag:NAME, step:N, regex:PATTERN, first-thought, plan-tool, numbered-list or with-revisions."),
+    Option(
+        help="Which text is the plan: tag:NAME, step:N, regex:PATTERN, first-thought, plan-tool, numbered-list or "
+        "with-revisions. By default planlens guesses, and planlens inspect shows the guess."
+    ),
 ]
 GuardAfter = Annotated[
-    int | None, Option(min=0, help="Move the plan into a guard exchange after this many steps (the paper: 2).")
+    int | None,
+    Option(
+        min=0,
+        help='Give the plan after this many steps, as the answer to "What is your plan?" (the guard). '
+        "The paper uses 2. By default the plan stays where the agent wrote it.",
+    ),
 ]
 
 
@@ -51,23 +69,33 @@ def episodes_from(
 
 
 def model_options(
-    model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: Annotated[
+        str, Option(help="The model: a Hugging Face name or a folder.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     remote: Annotated[bool, Option("--remote", help="Run the model on NDIF. Needs NDIF_API_KEY.")] = False,
     timeout: Annotated[float | None, Option(min=1, help="Seconds that one remote request may take.")] = None,
-    backend: Annotated[Text, Option(help="transformer_lens (the default) or nnsight.")] = None,
-    device: Annotated[Text, Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
-    device_map: Annotated[Text, Option(help="Such as auto, for several GPUs.")] = None,
-    dtype: Annotated[Text, Option(help="float32 (the default), bfloat16, float16 or auto.")] = None,
-    compute: Annotated[Text, Option(help="float32: compute in it, on weights kept in a narrower --dtype.")] = None,
+    backend: Annotated[
+        Text, Option(help="The library for a local model: transformer_lens (the default) or nnsight.")
+    ] = None,
+    device: Annotated[
+        Text, Option(help="Where to run the model, such as cuda:1. By default a GPU if there is one.")
+    ] = None,
+    device_map: Annotated[Text, Option(help="Give auto to spread the model over several GPUs.")] = None,
+    dtype: Annotated[
+        Text, Option(help="The weights' precision: float32 (the default), bfloat16, float16 or auto.")
+    ] = None,
+    compute: Annotated[
+        Text, Option(help="Give float32 to compute in float32 while the weights stay in --dtype.")
+    ] = None,
     memory: Annotated[
-        Text, Option(help="Such as 2GB: the most that the weights may hold on the device. The rest stay on disk.")
+        Text, Option(help="The most memory for weights, such as 2GB. The other weights are read from disk as needed.")
     ] = None,
     revision: Annotated[Text, Option(help="A branch, tag or commit of the model.")] = None,
-    tokenizer: Annotated[Text, Option(help="A name or folder, in place of the model's own.")] = None,
+    tokenizer: Annotated[Text, Option(help="A tokenizer's name or folder, in place of the model's own.")] = None,
     template: Annotated[Path | None, Option(help="A chat template file, in place of the model's own.")] = None,
-    chunk: Annotated[int | None, Option(min=1, help="The most tokens in one pass. Less saves memory.")] = None,
+    chunk: Annotated[int | None, Option(min=1, help="The most tokens in one pass. Lower it to save memory.")] = None,
     context_window: Annotated[
-        int | None, Option(min=1, help="The most tokens in a prompt, if less than the model's own window.")
+        int | None, Option(min=1, help="The most tokens in a prompt. By default, the model's own limit.")
     ] = None,
 ) -> dict[str, Any]:
     """The arguments of `load_model` that were given."""
