@@ -15,7 +15,7 @@ validation:
 
 markdown_extensions:
   - pymdownx.superfences
-  - mkdocs-typer2
+  - mkdocs_typer2.markdown:makeExtension
   - toc: { permalink: true, toc_depth: 3 }
 
 plugins:
@@ -34,6 +34,8 @@ plugins:
             separate_signature: true
             line_length: 90
             inherited_members: true
+            # One entry of a docstring may describe several arguments.
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             # Members that only planlens itself calls are no part of the public interface.
             filters: ["!^_", "!^(answer|end_step|results|pieces|calls|cut|with_inline_reasoning|units)$"]
 

@@ -9,6 +9,8 @@ import io
 import os
 import re
 import shlex
+import uuid
+from pathlib import Path
 
 import pytest
 
@@ -47,7 +49,9 @@ def run_page(path):
 def output_of(language, code, names):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         if language == "python":
-            exec(code, names)
+            script = Path(f"example_{uuid.uuid4().hex}.py").absolute()  # nnsight reads a trace's source from its file
+            script.write_text(code, encoding="utf-8")
+            exec(compile(code, script, "exec"), names)
         else:
             for line in code.splitlines():
                 program, *arguments = shlex.split(line, comments=True)

@@ -1,8 +1,10 @@
 """The manual's examples and notebooks run on a real model and print what they show, and the site builds."""
 
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import nbclient
@@ -88,7 +90,8 @@ def test_a_notebook_runs_and_shows_a_table_and_a_figure(name, monkeypatch):
         nbformat.write(notebook, path)
 
 
-def test_the_site_builds_with_search_and_a_reference_from_the_docstrings(tmp_path):
+def test_the_site_builds_with_search_and_a_reference_from_the_docstrings(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # the build calls `typer`
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--quiet", "-d", tmp_path / "site"], cwd=ROOT, check=True)
     reference = (tmp_path / "site/reference.html").read_text()
     assert [name for name in pl.__all__ if f'id="planlens.{name}"' not in reference] == []

@@ -29,6 +29,7 @@ from planlens.episodes.turns import jaccard, times_before, turns_of
 from planlens.errors import PlanlensError
 from planlens.files import PathLike, guarding_inputs
 from planlens.hashing import digest
+from planlens.report.numbers import number
 from planlens.report.page import Report
 from planlens.report.result import Result
 from planlens.storage.folder import Folder, Kind
@@ -53,7 +54,7 @@ class CompanionComparison(Result):
     _kind = Kind("comparison", "Companions compared", ("outcomes.csv", "summary.csv", "effects.csv"))
 
     def __repr__(self) -> str:
-        return self.summary.to_string(index=False, float_format="{:.3g}".format)
+        return self.summary.to_string(index=False, float_format=number)
 
     @property
     def _measures(self) -> list[str]:

@@ -25,6 +25,7 @@ from planlens.errors import PlanlensError
 from planlens.files import PathLike, guarding_inputs
 from planlens.hashing import digest
 from planlens.probes import scores
+from planlens.report.numbers import number
 from planlens.report.page import Report
 from planlens.report.result import Result
 from planlens.storage.folder import Folder, Kind
@@ -52,7 +53,7 @@ class MonitorScores(Result):
 
     def __repr__(self) -> str:
         tables = [table.drop(columns="withheld", errors="ignore") for table in (self.runs, self.steps, self.added)]
-        return "\n\n".join(t.to_string(index=False, float_format="{:.3g}".format) for t in tables if len(t))
+        return "\n\n".join(t.to_string(index=False, float_format=number) for t in tables if len(t))
 
     def _fill(self, report: Report) -> None:
         report.table(

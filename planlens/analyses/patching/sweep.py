@@ -20,6 +20,7 @@ from planlens.primitives.inputs import Prompts, prompts_of
 from planlens.primitives.metric import Metric, each_metric
 from planlens.prompts.where import Place, Where
 from planlens.report.circuit_plots import plot_sweep
+from planlens.report.numbers import number
 from planlens.report.page import Report
 from planlens.report.plots import panels
 from planlens.report.result import Result
@@ -47,7 +48,7 @@ class PatchSweep(Result):
 
     def __repr__(self) -> str:
         top = self.top()
-        table = top.drop(columns="withheld").to_string(index=False, float_format="{:.3g}".format)
+        table = top.drop(columns="withheld").to_string(index=False, float_format=number)
         heading = f"PatchSweep(clean {self.clean:.3g}, corrupt {self.corrupt:.3g})"
         return "\n".join([heading, table, *withheld_notes(top["withheld"])])
 

@@ -17,6 +17,7 @@ from planlens.episodes.episode import STYLE, Episode
 from planlens.episodes.io import read_episodes
 from planlens.errors import PlanlensError
 from planlens.files import PathLike
+from planlens.report.numbers import number
 from planlens.report.result import Result
 from planlens.storage.folder import Folder, Kind, figures
 
@@ -52,7 +53,7 @@ class Stress(Result):
 
     def __repr__(self) -> str:
         shown = self.summary[[*ARM, "tasks", self.value, "low", "high", "tokens", "uncached_tokens", "rules_kept"]]
-        table = shown.to_string(index=False, float_format="{:.3g}".format)
+        table = shown.to_string(index=False, float_format=number)
         return "\n".join(
             [f"Stress({self.provenance['model']})", table, *stats.withheld_notes(self.summary["withheld"])]
         )
@@ -337,10 +338,10 @@ def load_stress(path: PathLike) -> Stress:
 def read_records(file: Path) -> list[Record]:
     """The whole lines. A kill may have cut the last one, whose episode is then played again."""
     records = []
-    for number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else [], 1):
+    for line_number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else [], 1):
         try:
             records.append(json.loads(line))
             records[-1]["id"], records[-1]["meta"]["key"]
         except (LookupError, TypeError, ValueError):
-            raise PlanlensError(f"{file}, line {number} is damaged: remove that line, and run again") from None
+            raise PlanlensError(f"{file}, line {line_number} is damaged: remove that line, and run again") from None
     return records
