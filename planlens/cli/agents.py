@@ -94,7 +94,7 @@ def stress(
     model: dict[str, Any],
     agent: dict[str, Any],
     files: Annotated[
-        list[Path] | None, Argument(metavar="[FILE]...", help="Logs to test on. Without them, an agent plays --env.")
+        list[Path] | None, Argument(metavar="FILE", help="Logs to test on. Without them, an agent plays --env.")
     ] = None,
     env: Env = None,
     data: Data = None,

@@ -13,7 +13,7 @@ from planlens.errors import PlanlensError
 
 app = typer.Typer(help="Catch a looping agent.", no_args_is_help=True, rich_markup_mode=None)
 
-Logs = Annotated[list[Path], Argument(metavar="FILE...", help="Your logs: files, folders or globs.")]
+Logs = Annotated[list[Path], Argument(metavar="FILE", help="Your logs: files, folders or globs.")]
 Limit = Annotated[int | None, Option(min=1, help="Use only the first episodes.")]
 FalseAlarms = Annotated[
     float, Option(min=0, max=1, help="For a probe: the share of steps without trouble that may get an alarm.")

@@ -72,7 +72,7 @@ def inspect(
 
 
 def convert(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="Your logs: files, folders or globs.")],
+    files: Annotated[list[Path], Argument(metavar="FILE", help="Your logs: files, folders or globs.")],
     out: Annotated[Path, Option(help="The JSON Lines file to write.")],
     format: Format = None,
     plan: Plan = None,

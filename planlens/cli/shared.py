@@ -34,7 +34,7 @@ CutMiddle = Annotated[
 ]
 Files = Annotated[
     list[Path] | None,
-    Argument(metavar="[FILE]...", help="Your logs: files, folders or globs. By default, generated examples."),
+    Argument(metavar="FILE", help="Your logs: files, folders or globs. By default, generated examples."),
 ]
 Format = Annotated[
     Text,
