@@ -19,7 +19,8 @@ for line in sys.argv[1:]:
 
 def readme_lines(program):
     """The arguments of each command in the README that calls the program."""
-    lines = re.findall(rf"^{program} (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    lines = re.findall(rf"^{program} (.*)", "".join(blocks), re.MULTILINE)
     return [shlex.split(line, comments=True) for line in lines]
 
 

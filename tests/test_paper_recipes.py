@@ -31,7 +31,7 @@ def test_the_paper_is_redone_with_every_figure_measured_or_explained_and_then_re
     assert figures["swap"]["yours"] == pytest.approx(mean_distance(tmp_path / "errands/replay", "swap", 1))
     assert 0 <= figures["other_auroc"]["yours"] <= 1
     assert "<think>" in figures["strict_gain"]["note"]
-    assert "generated errands stand in for ALFWorld" in (tmp_path / "report.html").read_text()
+    assert "Generated errands stand in for ALFWorld" in (tmp_path / "report.html").read_text()
 
     with counted_passes() as passes:
         resumed = run_recipe("paper", tmp_path, *arguments, "--only", "decay,stress")

@@ -84,8 +84,12 @@ class Scored(Result):
         from planlens.probes.plots import plot_reliability
         from planlens.report.plots import panels
 
-        report.table(self.table(), "Out of fold, with 95% intervals.")
-        report.figure("reliability", plot_reliability(self, panels(1)[0]), "A marker's area follows its rows.")
+        report.table(self.table(), "Scores on rows that the probe was not fitted on (out of fold), with 95% intervals.")
+        report.figure(
+            "reliability",
+            plot_reliability(self, panels(1)[0]),
+            "A well-calibrated probe lies on the diagonal. A larger marker stands for more rows.",
+        )
 
     def score(self, metric: str, predictor: str = "probe") -> float:
         """One value from `scores`, or NaN where it was not measured."""

@@ -24,22 +24,28 @@ def fill_audit_report(report: Report, audit: "Audit") -> None:
     report.text(
         f"{audit.provenance['model']} read {len(names)} episodes in {len(audit.parts)} parts. Open explorer.html, "
         "beside this page, to see each step's context shaded by what its action used.",
-        "A part's estimate is what it adds to the recorded action's log-probability, in nats, by one pass for all "
-        "parts. Its need is what the action really loses, whether the part is dropped or replaced by neutral text of "
-        f"its length. Need was measured at {audit.steps['checked'].mean():.0%} of the pairs of part and step.",
+        "A part is a message, a thought or an action in the context. Its need is how much log-probability the recorded "
+        "action loses without the part. That is the smaller of two losses: with the part dropped, and with neutral "
+        "text in its place. The unit is nats: an action that loses 1 nat is 2.7 times less likely.",
+        "The estimate is a quick prediction of the need, and every part has one at every step. The need itself was "
+        f"measured for {audit.steps['checked'].mean():.0%} of those estimates.",
     )
     report.note("parts that are each safe to drop may not be safe together: measure a policy with planlens stress.")
     report.table(
         audit.kinds,
-        "need is the mean over the checked pairs alone, which are those with the highest estimates. steps_needed is "
-        "the last age at which a kind's need, or its estimate where unchecked, is over 0.1 nats.",
+        "Each kind of part. The column need covers only the parts that were measured, which had the highest estimates. "
+        "A part's age is the number of steps since it was written. steps_needed is the last age at which the kind "
+        "is worth over 0.1 nats, by its need or else by its estimate.",
     )
     report.figure("by_age", _plot_ages(audit.by_age, value), "Each point is a mean over at least 3 parts.")
     for index, name in enumerate(names[:_EPISODES_SHOWN]):
         parts = audit.parts[audit.parts["episode"] == name]
         steps = audit.steps[audit.steps["episode"] == name]
         report.heading(f"Episode {name}")
-        caption = "Only what helps the action is shaded. A dot marks an exact check."
+        caption = (
+            "A row is a part and a column is a step. The darker the cell, the more the part helps that step's action. "
+            "A dot marks a part whose need was measured."
+        )
         report.figure(f"episode-{index}", _plot_map(parts, steps, value), caption)
     if len(names) > _EPISODES_SHOWN:
         report.text(f"The first {_EPISODES_SHOWN} episodes are shown. The explorer and the tables have them all.")

@@ -15,7 +15,8 @@ def fill_scan_report(report: Report, table: pd.DataFrame, monitor: str) -> None:
     episodes = episodes.sort_values(["alarms", "top"], ascending=False)
     report.text(
         f"{monitor} raised {episodes['alarms'].sum()} alarms in {(episodes['alarms'] > 0).sum()} of {len(episodes)} "
-        "episodes. Those with most come first. A bar is a step's score."
+        "episodes. The episodes with the most alarms come first. The bar beside each step shows the monitor's score: "
+        "the higher the score, the more the agent looks stuck."
     )
     if len(episodes) > _EPISODES_SHOWN:
         report.note(f"the first {_EPISODES_SHOWN} episodes are shown, and scan.csv has them all.")

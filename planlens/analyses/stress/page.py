@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 _LABELS = {"success": "Success", "delta_logprob": "Change in log-probability (nats a step)"}
 _COSTS = (
-    "Uncached tokens are those that a prompt does not share with the start of the prompt before, and the replies. "
-    "cost counts those at 1 and the others at {}."
+    "A provider caches the start that a prompt shares with the prompt before. Uncached tokens are the rest of each "
+    "prompt, and the replies. cost counts those at 1 and the others at {}."
 )
 _ARM = ["policy", "budget"]
 
@@ -43,11 +43,14 @@ def fill_stress_report(report: Report, result: "Stress") -> None:
         f"{provenance['model']} played {summary['tasks'].max()} tasks under each policy, with the same seeds."
         if result.is_live
         else f"{provenance['model']} scored the recorded actions of {summary['episodes'].max()} episodes after the "
-        "context that each policy leaves. The history is the recorded one, so errors do not compound."
+        "context that each policy leaves. The history is the recorded one, so errors do not compound. delta_logprob is "
+        "the change in an action's log-probability, in nats: at −1, the action is 2.7 times less likely.",
+        "A policy is a rule for which messages go into the next prompt. The policy none keeps everything.",
     )
     if summary["tokens"].notna().any():
         caption = (
-            "Bars are 95% intervals over tasks. Tokens count every prompt whole, the gate's and the summary's too."
+            "Higher is better, and further left is shorter. Bars are 95% intervals over tasks. Tokens count every "
+            "prompt in full, and any extra calls that a policy makes."
         )
         report.figure("stress", plot_stress(summary, panels(1, 7)[0]), caption)
     price = provenance.get("cached_price", CACHED_PRICE)
@@ -61,7 +64,10 @@ def fill_stress_report(report: Report, result: "Stress") -> None:
         report.table(result.rules.dropna(axis=1, how="all"), caption, folded=len(result.rules) > 24)
     for against, rows in result.tables["comparisons"].groupby("against", sort=False):
         report.heading(f"Each policy minus {against}")
-        caption = "A two-sided sign-flip test on task means. p_holm is corrected for the rows of this table."
+        caption = (
+            "Differences are paired by task, and p is from a two-sided sign-flip test. "
+            "p_holm corrects p for the number of rows in this table."
+        )
         report.table(rows.drop(columns="against"), caption)
     report.heading("How episodes ended" if result.is_live else "Steps scored")
     counts = summary.iloc[:, split:].drop(columns="withheld")
@@ -69,12 +75,17 @@ def fill_stress_report(report: Report, result: "Stress") -> None:
     report.table(summary[_ARM].join(counts.loc[:, counts.any()]), f"Never seen: {never}." * bool(never))
     if "step_accuracy" in summary or not result.is_live:
         report.heading("By step")
-        report.figure("steps", _plot_steps(result), "The first budget. Bands are 95% intervals over tasks.")
+        report.figure(
+            "steps", _plot_steps(result), "Each policy at its first budget. Bands are 95% intervals over tasks."
+        )
     if len(result.gate):
         report.heading("The gate")
         lines = result.gate.set_index(_ARM).T
         lines.columns = [", ".join(arm) for arm in lines.columns]
-        caption = "Over the steps after the plan. Accuracy and AUROC are for telling an evicted plan from one in view."
+        caption = (
+            "The gate is the probe that decides when to bring the plan back. These figures cover the steps after the "
+            "plan. Accuracy and AUROC say how well the gate tells a dropped plan from one that is still in the prompt."
+        )
         report.table(lines.reset_index(names="measure"), caption)
 
 
