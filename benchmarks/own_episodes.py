@@ -15,7 +15,7 @@ import pandas as pd
 import planlens as pl
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-GAMES = 18
+GAMES = 12
 QUESTIONS = 24
 STEPS_AFTER_PLAN = 5
 

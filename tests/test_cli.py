@@ -36,7 +36,7 @@ def test_inspect(cli, log):
     code, out, _ = cli("inspect", log, "--json")
     found = [(line["id"], line["format"], line["steps"], line["plan"]) for line in json.loads(out)]
     assert (code, found) == (0, [("a", "planlens", 4, "A plan."), ("none", "planlens", 1, None)])
-    assert "2 episodes, of which 1 can be replayed" in cli("inspect", log)[1]
+    assert "2 episodes, of which 1 can be replayed.\nOnly replay needs a plan." in cli("inspect", log)[1]
 
 
 def test_import_and_inspect_load_no_heavy_library(log):

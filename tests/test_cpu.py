@@ -79,3 +79,14 @@ def test_threads_follow_a_containers_quota(tmp_path):
     (tmp_path / "unlimited").write_text("max 100000\n")
     assert cpu.usable_cores(tmp_path / "one") == 1
     assert cpu.usable_cores(tmp_path / "unlimited") == cpu.usable_cores(tmp_path / "absent") >= 1
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_decoding_step_in_bfloat16_equals_plain_attention(masked):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(3, 4, length, 16).bfloat16() for length in (1, 50, 50))
+    mask = torch.rand(3, 1, 1, 50) > (0.5 if masked else -1)
+    scores = (query.double() @ key.double().mT / 4).masked_fill(~mask, -torch.inf)
+    with cpu._Tuned(onednn=True):
+        ours = torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask if masked else None)
+    torch.testing.assert_close(ours.double(), scores.softmax(-1) @ value.double(), atol=0.01, rtol=0.01)

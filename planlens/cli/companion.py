@@ -118,4 +118,6 @@ def scan(
     )
     for alarm in table[table["alarm"]].drop_duplicates("episode").head(5).itertuples():
         print("".join(filter(str.isprintable, f"{alarm.episode}, step {alarm.step}: {alarm.reason}")))
-    print(f"{name} raised {table['alarm'].sum()} alarms in {len(episodes)} episodes.\nReport: {out / 'report.html'}")
+    alarmed = table.loc[table["alarm"], "episode"].nunique()
+    print(f"{name} raised {table['alarm'].sum()} alarms, in {alarmed} of {len(episodes)} episodes.")
+    print(f"Report: {out / 'report.html'}")

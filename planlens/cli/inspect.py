@@ -69,6 +69,8 @@ def inspect(
         print(_one_line(text, 400))
     count = "1 episode" if len(lines) == 1 else f"{len(lines)} episodes"
     print(f"{count}, of which {sum(not line['problem'] for line in lines)} can be replayed.")
+    if any(line["plan"] is None for line in lines):
+        print("Only replay needs a plan. The commands explain, audit, stress and companion work without one.")
 
 
 def convert(

@@ -36,7 +36,7 @@ class LogitLens:
         first = self.top[self.top["row"] == 0]
         places = first.groupby([key for key in ("layer", "head") if key in first], sort=False)
         return (
-            f"LogitLens({self.top['row'].nunique()} rows). Row 0:\n{places['token'].agg(list).to_string(max_rows=60)}"
+            f"LogitLens(rows: {self.top['row'].nunique()}). Row 0:\n{places['token'].agg(list).to_string(max_rows=60)}"
         )
 
 

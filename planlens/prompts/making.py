@@ -26,6 +26,7 @@ from planlens.prompts.where import Where
 from planlens.prompts.window import Step, cut_to_fit, tokens_needed
 
 Prefill = str | Callable[[StepPrompt], str]
+_LONGER_WINDOW = "choose a model with a longer context window"
 
 
 @dataclass(frozen=True)
@@ -207,7 +208,7 @@ class PromptMaker:
         fitting = cut_to_fit(steps, chosen, window or sys.maxsize, through)
         too_long = f"the opening, the plan and the latest exchange alone pass the model's window of {window} tokens"
         if not self._suffice(fitting):
-            raise PlanlensError(f"{too_long}: use a longer window")
+            raise PlanlensError(f"{too_long}: {_LONGER_WINDOW}")
         if len(fitting) < len(chosen):
             notes.append(f"the steps at which {too_long} were left out")
         if any(step[0].labels["steps_cut"] for step in fitting):
@@ -235,7 +236,7 @@ class PromptMaker:
                 cures.append("keep the opening and the latest turns with --cut-middle or cut_middle=True")
             raise PlanlensError(
                 f"step {step[0].labels['step']} needs {length} tokens and the model's window is {self._window}: "
-                + ", or ".join(cures or ["use a longer window"])
+                + ", or ".join(cures or [_LONGER_WINDOW])
             )
         return steps
 

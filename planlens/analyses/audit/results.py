@@ -18,7 +18,7 @@ from planlens.analyses.audit.page import fill_audit_report
 from planlens.episodes.io import Source
 from planlens.files import PathLike
 from planlens.models.base import Model
-from planlens.report.numbers import number
+from planlens.report.numbers import counted, number
 from planlens.report.page import Report
 from planlens.report.result import Result
 from planlens.storage.folder import Folder, Kind, figures
@@ -63,7 +63,7 @@ class Audit(Result):
 
     def __repr__(self) -> str:
         table = self.kinds.to_string(index=False, float_format=number)
-        return f"Audit({self.parts['episode'].nunique()} episodes)\n{table}"
+        return f"Audit({counted(self.parts['episode'].nunique(), 'episode')})\n{table}"
 
     @functools.cached_property
     def by_age(self) -> pd.DataFrame:

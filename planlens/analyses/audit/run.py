@@ -166,5 +166,5 @@ def describe_cost(cases: Sequence[Case], check: int | str, target: str, method: 
     if check:
         said += f" Checking every part takes about {exact:,} more."
     if check not in (0, "all"):
-        said += f" The top {check} of each step take a part of that."
+        said += f" Only the top {check} parts of each step are checked, which takes fewer. --check 0 checks none."
     return said

@@ -89,7 +89,7 @@ def replay(
         todo = [name for name, episode in design.episodes.items() if episode.key not in done]
         noise = design.noise(todo, manifest["provenance"]["precision"])
         jobs = folder.path and folder.path / "jobs"
-        again = _repeated_states(noise, jobs) if noise else {}
+        again = _repeated_states(noise, jobs, progress) if noise else {}
         for name, measured in (
             design.measurement.by_episode(todo, jobs, progress) if todo and design.measurement else ()
         ):
@@ -98,9 +98,9 @@ def replay(
         return Run(manifest, parts.done)._write(folder)
 
 
-def _repeated_states(noise: Measurement, jobs: Path | None) -> dict[Hashable, np.ndarray]:
+def _repeated_states(noise: Measurement, jobs: Path | None, progress: bool) -> dict[Hashable, np.ndarray]:
     """Each episode's noise row, computed again. A remote job for them is kept in `jobs`, like any other."""
-    found = [measured.states for _, measured in noise.by_episode(jobs=jobs, progress=False)]
+    found = [measured.states for _, measured in noise.by_episode(jobs=jobs, progress=progress)]
     return {name: states.select(episode=name).values for states in found for name in states.rows["episode"]}
 
 

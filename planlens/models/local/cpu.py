@@ -98,6 +98,13 @@ class _Tuned(TorchFunctionMode):
                 return onednn_linear(x.contiguous(), weight, bias)
         if func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3 and _suits(*args, **kwargs):
             return self._attention(kwargs["attn_mask"], kwargs.get("scale"), *(x[0] for x in args))[None]
+        if (
+            func is torch.nn.functional.scaled_dot_product_attention
+            and self._onednn
+            and _is_bfloat16_step(args, kwargs)
+        ):
+            # With one query, PyTorch leaves its bfloat16 kernel unused. The same query twice is several times as fast.
+            return func(args[0].repeat(1, 1, 2, 1), *args[1:], **kwargs)[:, :, :1]
         return func(*args, **kwargs)
 
     def _attention(self, mask: Tensor, scale: float | None, query: Heads, key: Heads, value: Heads) -> Heads:
@@ -124,6 +131,14 @@ def _onednn_attention(query: Heads, key: Heads, value: Heads, bias: Tensor, scal
         scores = onednn_linear(rows.contiguous(), key[head // group].contiguous()).add_(bias)
         outputs.append(onednn_linear(scores.softmax(-1), value[head // group].contiguous().T))
     return torch.stack(outputs)
+
+
+def _is_bfloat16_step(args: Any, options: dict[str, Any]) -> bool:
+    """Whether this call of attention decodes one token on the CPU, in bfloat16."""
+    if len(args) != 3 or options.get("is_causal") or type(options.get("attn_mask")) not in (Tensor, type(None)):
+        return False
+    query = args[0]
+    return query.is_cpu and query.dtype == torch.bfloat16 and query.dim() == 4 and query.shape[2] == 1
 
 
 def _suits(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: object) -> bool:
