@@ -2,7 +2,7 @@
 
 python benchmarks/own_episodes.py GAMES_FOLDER QUESTIONS_FILE out/own
 
-It plays in bfloat16, which is several times as fast on a CPU that has the instructions, and replays in float32.
+It plays in bfloat16, which halves the memory, and replays in float32.
 Give the same command again to resume.
 """
 
@@ -15,9 +15,10 @@ import pandas as pd
 import planlens as pl
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-GAMES = 12
+GAMES = 10
 QUESTIONS = 24
-STEPS_AFTER_PLAN = 5
+STEPS_AFTER_PLAN = 3
+REPLAYED = 10  # episodes of each domain
 
 # With the instructions alone, this model seldom writes a line that starts with "Action:". The example is invented.
 WORKED_EXAMPLE = """
@@ -56,9 +57,10 @@ def main(games: str, questions: str, out: Path) -> None:
         outcomes = pd.Series([episode.meta["outcome"] for episode in episodes])
         print(f"\n{domain}: {outcomes.value_counts().to_dict()}")
         options = {"conditions": ["strip", "filler", "swap"], "steps": f"near-plan:{STEPS_AFTER_PLAN}"}
-        run = pl.replay(model, episodes, out=out / domain / "replay", **options)
+        with_plan = [episode for episode in episodes if episode.plan][:REPLAYED]
+        run = pl.replay(model, with_plan, out=out / domain / "replay", noise_rows=1, **options)
         signal = pd.concat([run.signal, run.compare("filler", "strip")])
-        print(pl.decay(signal).query("offset in [1, 2, 3, 5]").to_string(index=False))
+        print(pl.decay(signal).query("offset >= 1").to_string(index=False))
         print(pl.decay_factor(signal).to_string(index=False))
 
 

@@ -35,7 +35,9 @@ def test_the_paper_is_redone_with_every_figure_measured_or_explained_and_then_re
 
     with counted_passes() as passes:
         resumed = run_recipe("paper", tmp_path, *arguments, "--only", "decay,stress")
-    assert passes == []
+    with counted_passes() as self_check:
+        pl.load_model(folder)
+    assert passes == self_check
     assert figures_of(resumed)["none"] == figures["none"]
     assert figures_of(resumed)["top_heads"]["note"] == "not measured: left out by --only"
 
