@@ -15,10 +15,10 @@ import pandas as pd
 import planlens as pl
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-GAMES = 10
+GAMES = 8
 QUESTIONS = 24
 STEPS_AFTER_PLAN = 3
-REPLAYED = 10  # episodes of each domain
+REPLAYED = 8  # episodes of each domain
 
 # With the instructions alone, this model seldom writes a line that starts with "Action:". The example is invented.
 WORKED_EXAMPLE = """
@@ -41,7 +41,7 @@ def play(games: str, questions: str, out: Path) -> dict[str, list[pl.Episode]]:
     game_tasks = pl.alfworld_tasks(games)[:GAMES]
     question_tasks = pl.hotpotqa_tasks(questions)[:QUESTIONS]
     system = question_tasks[0].instructions + WORKED_EXAMPLE
-    in_games = pl.Agent(model, mode="choice", temperature=0.7, max_steps=20)
+    in_games = pl.Agent(model, mode="choice", temperature=0.7, max_steps=20, plan_tokens=96)
     on_questions = pl.Agent(model, system=system, guard_after=1, temperature=0.7, max_steps=7, max_new_tokens=64)
     return {
         "HotpotQA": pl.record(on_questions, question_tasks, out=out / "HotpotQA/episodes", batch_size=QUESTIONS),
@@ -56,12 +56,11 @@ def main(games: str, questions: str, out: Path) -> None:
     for domain, episodes in recorded.items():
         outcomes = pd.Series([episode.meta["outcome"] for episode in episodes])
         print(f"\n{domain}: {outcomes.value_counts().to_dict()}")
-        options = {"conditions": ["strip", "filler", "swap"], "steps": f"near-plan:{STEPS_AFTER_PLAN}"}
+        options = {"conditions": ["strip", "swap"], "steps": f"near-plan:{STEPS_AFTER_PLAN}"}
         with_plan = [episode for episode in episodes if episode.plan][:REPLAYED]
         run = pl.replay(model, with_plan, out=out / domain / "replay", noise_rows=1, **options)
-        signal = pd.concat([run.signal, run.compare("filler", "strip")])
-        print(pl.decay(signal).query("offset >= 1").to_string(index=False))
-        print(pl.decay_factor(signal).to_string(index=False))
+        print(pl.decay(run).query("offset >= 1").to_string(index=False))
+        print(pl.decay_factor(run).to_string(index=False))
 
 
 if __name__ == "__main__":
