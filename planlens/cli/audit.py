@@ -8,6 +8,7 @@ from typer import Option
 import planlens as pl
 from planlens.cli.shared import (
     CutMiddle,
+    DryRun,
     Files,
     Format,
     GuardAfter,
@@ -117,7 +118,7 @@ def audit(
         ),
     ] = False,
     overwrite: Overwrite = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only print the cost. No weights are loaded.")] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Find which parts of the context each step needs.
 

@@ -4,16 +4,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import planlens as pl
 from planlens.cli.agents import Seed
-from planlens.cli.shared import Format, Out, Overwrite, Text, all_episodes, model_options, with_groups
+from planlens.cli.shared import Format, Logs, Out, Overwrite, Text, all_episodes, model_options, with_groups
 from planlens.errors import PlanlensError
 
 app = typer.Typer(help="Catch a looping agent.", no_args_is_help=True, rich_markup_mode=None)
 
-Logs = Annotated[list[Path], Argument(metavar="FILE", help="Your logs: files, folders or globs.")]
 Limit = Annotated[int | None, Option(min=1, help="Use only the first episodes.")]
 FalseAlarms = Annotated[
     float, Option(min=0, max=1, help="For a probe: the share of steps without trouble that may get an alarm.")

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 import planlens as pl
-from planlens.cli.shared import Files, Format, GuardAfter, KeepReasoning, Plan, Text, episodes_from
+from planlens.cli.shared import Files, Format, GuardAfter, KeepReasoning, Logs, Plan, Text, episodes_from
 from planlens.episodes.account import Tally
 from planlens.episodes.episode import Episode, Message
 from planlens.episodes.io import write_episodes
@@ -74,7 +74,7 @@ def inspect(
 
 
 def convert(
-    files: Annotated[list[Path], Argument(metavar="FILE", help="Your logs: files, folders or globs.")],
+    files: Logs,
     out: Annotated[Path, Option(help="The JSON Lines file to write.")],
     format: Format = None,
     plan: Plan = None,

@@ -11,6 +11,7 @@ import planlens as pl
 from planlens.cli.launch import Launch
 from planlens.cli.shared import (
     CutMiddle,
+    DryRun,
     Files,
     Format,
     GuardAfter,
@@ -64,7 +65,7 @@ def replay(
     cut_middle: CutMiddle = False,
     seed: Annotated[int, Option(help="The seed of the conditions' random choices.")] = 0,
     overwrite: Overwrite = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only print the cost. No weights are loaded.")] = False,
+    dry_run: DryRun = False,
     shard: Annotated[
         Text,
         Option(

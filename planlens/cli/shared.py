@@ -36,6 +36,8 @@ Files = Annotated[
     list[Path] | None,
     Argument(metavar="FILE", help="Your logs: files, folders or globs. By default, generated examples."),
 ]
+Logs = Annotated[list[Path], Argument(metavar="FILE", help="Your logs: files, folders or globs.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only print the cost. No weights are loaded.")]
 Format = Annotated[
     Text,
     Option(

@@ -96,13 +96,10 @@ class _Tuned(TorchFunctionMode):
             # A slice of a joint matrix, as in the bridge of GPT-2, sends oneDNN down a path that is far slower.
             if plain and x.is_cpu and weight.is_cpu and weight.is_contiguous() and x.numel():
                 return onednn_linear(x.contiguous(), weight, bias)
-        if func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3 and _suits(*args, **kwargs):
+        is_attention = func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3
+        if is_attention and _suits(*args, **kwargs):
             return self._attention(kwargs["attn_mask"], kwargs.get("scale"), *(x[0] for x in args))[None]
-        if (
-            func is torch.nn.functional.scaled_dot_product_attention
-            and self._onednn
-            and _is_bfloat16_step(args, kwargs)
-        ):
+        if is_attention and self._onednn and _is_bfloat16_step(args[0], kwargs):
             # With one query, PyTorch leaves its bfloat16 kernel unused. The same query twice is several times as fast.
             return func(args[0].repeat(1, 1, 2, 1), *args[1:], **kwargs)[:, :, :1]
         return func(*args, **kwargs)
@@ -133,11 +130,10 @@ def _onednn_attention(query: Heads, key: Heads, value: Heads, bias: Tensor, scal
     return torch.stack(outputs)
 
 
-def _is_bfloat16_step(args: Any, options: dict[str, Any]) -> bool:
+def _is_bfloat16_step(query: Tensor, options: dict[str, Any]) -> bool:
     """Whether this call of attention decodes one token on the CPU, in bfloat16."""
-    if len(args) != 3 or options.get("is_causal") or type(options.get("attn_mask")) not in (Tensor, type(None)):
+    if options.get("is_causal") or type(options.get("attn_mask")) not in (Tensor, type(None)):
         return False
-    query = args[0]
     return query.is_cpu and query.dtype == torch.bfloat16 and query.dim() == 4 and query.shape[2] == 1
 
 
