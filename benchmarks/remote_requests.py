@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 os.environ["NDIF_HOST"] = "http://127.0.0.1:8001"  # before nnsight is imported
+os.environ["PLANLENS_SPAWN_RUNNERS"] = "1"  # a new Python for each sandboxed request, as on the real service
 
 import common
 import nnsight

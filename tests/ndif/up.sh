@@ -1,7 +1,7 @@
 #!/bin/bash
 # Starts the real NDIF server on loopback, piece by piece: `ndif start` would listen on every interface.
 set -eu; source "$(dirname "$0")/env.sh"; cd "$RUN"
-bg() { n=$1; shift; setsid nice "$@" >"$n.log" 2>&1 </dev/null & echo $! >"$n.pid"; }
+bg() { n=$1; shift; setsid "$@" >"$n.log" 2>&1 </dev/null & echo $! >"$n.pid"; }
 await() { for _ in $(seq 140); do "$@" >/dev/null 2>&1 && return; kill -0 "$(cat $n.pid)" || break; sleep .5; done; echo "$n failed: see $RUN/$n.log"; exit 1; }
 [ -f "$HOME/.ray/auth_token" ] || ray get-auth-token --generate >/dev/null 2>&1  # Ray 2.61 wants one; kept under $RUN
 bg redis redis-server --bind 127.0.0.1 --port 6399 --save ''
