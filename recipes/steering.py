@@ -15,6 +15,8 @@ import pandas as pd
 
 import planlens as pl
 
+GATE_RATE = 0.3
+
 
 def main(args: argparse.Namespace) -> None:
     model, (train, test), place = common.load(args), common.halves(args), common.plan_place(args)
@@ -32,11 +34,13 @@ def main(args: argparse.Namespace) -> None:
             "layers": [peak] if args.quick else sorted({min(run.layers, key=lambda x: abs(x - peak / 2)), peak})
         },
         "top heads": {"layers": [peak], "heads": top},
-        "gated": {"layers": [peak], "probe": probe, "threshold": float(np.quantile(probe.predict(after), 0.3))},
+        "gated": {"layers": [peak], "probe": probe},
     }
     subjects = {"offline": ([e.with_messages(e.messages[: e.steps[: args.steps][-1] + 1]) for e in test], place)}
+    thresholds = {"offline": gate_threshold(probe, after, args.steps)}
     if not args.files:
         subjects["live"] = pl.errand_tasks(len(test), start=1000), {}
+        thresholds["live"] = gate_threshold(probe, after)
 
     report, tables = pl.Report("Steering"), []
     common.describe(report, run, "The half that gives the direction")
@@ -49,6 +53,7 @@ def main(args: argparse.Namespace) -> None:
     for test_name, (tasks, more) in subjects.items():
         report.heading(test_name.capitalize())
         axes = common.panels(len(routes))
+        routes["gated"]["threshold"] = thresholds[test_name]
         for ax, (route, how) in zip(axes, routes.items(), strict=True):
             table = pl.steer(model, tasks, direction, out=args.out / test_name / route, **how, **options, **more)
             pl.plot_steering(table, ax).set_title(route.capitalize())
@@ -62,6 +67,13 @@ def main(args: argparse.Namespace) -> None:
     report.figure("damage", axes[0], "The loss of log-probability on a few plain sentences.")
     summary = {"model": model.name, "tasks": len(test), "direction": args.direction, "top_heads": top}
     report.save(args.out, summary | {"sweep": pd.concat(tables)}, overwrite=args.overwrite)
+
+
+def gate_threshold(probe: pl.Probe, states: pl.Activations, steps: int | None = None) -> float:
+    """The value under which the gate fires. The signal fades, so only the first `steps`, which are tested, set it."""
+    if steps is not None and states.rows["step"].min() < steps:
+        states = states.select(f"step < {steps}")
+    return float(np.quantile(probe.predict(states), GATE_RATE))
 
 
 if __name__ == "__main__":

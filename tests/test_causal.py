@@ -244,6 +244,8 @@ def test_a_live_sweep_through_heads_and_gated_by_a_probe(model, tmp_path):
     assert (steered["action"] != plain["action"]).any() and "success" in table
     with pytest.raises(pl.PlanlensError, match="has changed"):
         pl.steer(model, pl.errand_tasks(4), probe, **options | {"heads": [(0, 1), (1, 3)]})
+    with pytest.warns(pl.PlanlensWarning, match="the gate fired at no step"):
+        pl.steer(model, RECORDS[:1], probe, strengths=[3], probe=probe, threshold=-1e9)
     free = pl.steer(
         pl.Agent(model, max_new_tokens=3, guard_after=None),
         Counting("a"),

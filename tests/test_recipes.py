@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from helpers import run_recipe
 
@@ -75,6 +76,21 @@ def test_heads_steering_and_carry_over(recipe):
     carry = recipe("carry_over", "--limit", 3)
     assert [line["offset"] for line in carry["behaviour"]] == [2, 3, 4, 5] * 2
     assert [line["measure"] for line in carry["rooms"]] == ["all rooms", "unvisited rooms", "revisit"]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_steering_gate_is_set_on_the_steps_that_are_scored(recipe, tmp_path, monkeypatch):
+    thresholds, steer = [], pl.steer
+    monkeypatch.setattr(pl, "steer", lambda *a, **k: thresholds.append(k.get("threshold")) or steer(*a, **k))
+    probes, fit_probe = [], pl.fit_probe
+    monkeypatch.setattr(pl, "fit_probe", lambda *a, **k: probes.append(fit_probe(*a, **k)) or probes[-1])
+    pl.write_episodes(pl.example_episodes(6), tmp_path / "logs.jsonl")
+    recipe("steering", tmp_path / "logs.jsonl", "--limit", 6, "--strengths", 1, "--steps", 4)
+
+    states = pl.load_run(tmp_path / "steering/replay").activations().select("offset >= 1")
+    values, scored = probes[0].predict(states), states.rows["step"].to_numpy() < 4
+    assert not scored.all()
+    assert thresholds[-1] == pytest.approx(np.quantile(values[scored], 0.3))
 
 
 def test_constraint(recipe):

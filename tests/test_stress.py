@@ -140,6 +140,16 @@ def test_the_gate_reads_the_naive_context_and_the_timer_matches_it(model, hf, to
     pd.testing.assert_frame_equal(pl.stress(model, tasks, **options).steps, result.steps)
 
 
+def test_a_gate_that_misses_the_rate_of_its_pilot_is_reported(model, probe, tmp_path):
+    episodes = pl.example_episodes(6)
+    short = [e.with_messages(e.messages[: e.steps[2] + 1]) for e in episodes[:2]]
+    options = {"policies": "probe_gated", "probe": probe, "pilot": short, "rate": 0.5, "out": tmp_path}
+    with pytest.warns(pl.PlanlensWarning, match="where 50% was asked for: give more pilot tasks"):
+        result = pl.stress(model, episodes[2:], **options)
+    assert abs(result.steps["gate_fired"].dropna().astype(bool).mean() - 0.5) > 0.15
+    assert pl.load_stress(tmp_path).notes == result.notes
+
+
 def test_a_gate_that_hardly_chooses_and_mistakes_with_one(model, probe):
     tasks = pl.errand_tasks(2)
     with pytest.warns(pl.PlanlensWarning, match="fired on 100%"):

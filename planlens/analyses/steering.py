@@ -135,6 +135,9 @@ def steer(
     table["damage"] = _damage(model, ids, [edits(setting, "onward") for setting in settings])
     table["withheld"] = tests.loc[names, "withheld"].to_numpy()
     notes = [*result.provenance.get("notes", ()), *result.faults, *stats.withheld_notes(table["withheld"])]
+    if probe is not None and not table["steered"].any():
+        notes.append("the gate fired at no step, so nothing was steered: give a higher threshold")
+        warn(notes[-1])
     return Steering(table.astype({"tasks": int}), notes, result.provenance)._write(folder)
 
 

@@ -34,6 +34,7 @@ KINDS = {
 UNLIMITED = "unlimited"  # the budget of the policy `none`
 CACHED_PRICE = 0.1
 ARM = ["policy", "budget"]
+_RATE_TOLERANCE = 0.15  # how far a gate's firing rate may lie from the pilot's, without a warning
 _ON_THE_PLAN = ("plan_protected", "plan_evicted", "probe_gated", "timer")
 _FLAGS = ("has_plan", "plan_outside_budget", "plan_shown", "reinjected", "asked_to_edit", "edited")
 
@@ -236,15 +237,26 @@ class Stress(Result):
         return list(ever.index[ever["asked_to_edit"] & ~ever["edited"]])
 
     @property
+    def _gate_notes(self) -> list[str]:
+        """The gates that always or never fire, or that fire at another rate than their pilot was to set."""
+        notes = []
+        asked = self.provenance.get("pilot_rate")
+        for line in self.gate.itertuples():
+            fired = f"the gate of {line.policy} fired on {line.firing_rate:.0%} of steps at {line.budget}"
+            if not 0.05 <= line.firing_rate <= 0.95:
+                notes.append(f"{fired}, so it hardly chooses")
+            elif asked is not None and abs(line.firing_rate - asked) > _RATE_TOLERANCE:
+                notes.append(
+                    f"{fired}, where {asked:.0%} was asked for: give more pilot tasks, as long as those of the test"
+                )
+        return notes
+
+    @property
     def notes(self) -> list[str]:  # type: ignore[override]
         """What to know before trusting the tables."""
         notes = [*self.provenance.get("notes", ()), *self.faults]
         notes += [f"the edits of {name!r} never touched a token: check where they act" for name in self._idle_edits]
-        notes += [
-            f"the gate of {line.policy} fired on {line.firing_rate:.0%} of steps at {line.budget}, so it hardly chooses"
-            for line in self.gate.itertuples()
-            if not 0.05 <= line.firing_rate <= 0.95
-        ]
+        notes += self._gate_notes
         for budget, rows in self.steps[self.steps["budget"] != UNLIMITED].groupby("budget", sort=False):
             if rows["policy"].isin(_ON_THE_PLAN).any() and not rows["plan_outside_budget"].any():
                 why = "stayed within the budget" if rows["has_plan"].any() else "was never written"

@@ -92,6 +92,8 @@ class Sweep:
         if self.probe is not None and not same_model(self.probe.provenance, provenance):
             warn(f"the gate's probe was fitted on another model ({self.probe.provenance['model']})")
         provenance["arms"] = [[arm.name, str(arm.budget)] for arm in self.arms]
+        if self.pilot:
+            provenance["pilot_rate"] = self.rate
         wanted = {PILOT: self._trials(self.pilot, self.pilot_arms), name: self._trials(subjects, self.arms)}
         with journal.opened(provenance, wanted):
             arms = self._calibrated(journal.run(PILOT, wanted[PILOT])) if self.pilot else self.arms
