@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import planlens as pl
 from planlens.models.architectures import KNOWN
 from planlens.models.engine.shipped import kernel
+from planlens.models.local import lens
 
 PROMPTS = [list(range(10, 70)), [*range(10, 40), 5, 6, 7], [9, 8]]
 
@@ -105,6 +106,29 @@ def test_a_users_hook_acts_as_in_their_own_script_and_stays(tokenizer, where):
         with pytest.warns(pl.PlanlensWarning, match="has hooks"):
             np.testing.assert_allclose(pl.capture(model, PROMPTS).values, expected, atol=1e-4)
     assert model.provenance()["hooks"] != model.provenance()["hooks"]
+
+
+def test_the_bridge_is_made_at_its_first_use_and_checked_without_the_users_hooks(tokenizer, monkeypatch):
+    made, make_bridge = [], lens._bridge_on_twin
+
+    def wrong_bridge(*arguments):
+        made.append(make_bridge(*arguments))
+        made[-1].add_hook("blocks.0.hook_out", lambda value, hook: -value)
+        return made[-1]
+
+    right, wrong = tiny("llama"), tiny("llama")
+    models = [pl.load_model(hf, tokenizer=tokenizer) for hf in (right, wrong)]
+    hooks = [blocks_of(hf)[0].register_forward_hook(lambda module, args, output: 2 * output) for hf in (right, wrong)]
+    assert "blocks.0.hook_out" in models[0].wrapped.hook_dict
+    assert hooks[0].id in blocks_of(right)[0]._forward_hooks
+
+    monkeypatch.setattr(lens, "_bridge_on_twin", wrong_bridge)
+    pl.capture(pl.load_model(tiny("llama"), tokenizer=tokenizer), PROMPTS, site="heads")
+    assert made == []
+    for _ in range(2):
+        with pytest.raises(pl.PlanlensError, match=r"disagree.*no hook names"):
+            pl.capture(models[1], PROMPTS, site="blocks.0.mlp.hook_post")
+    assert len(made) == 1
 
 
 def test_weights_changed_through_the_bridge_are_used(tokenizer):

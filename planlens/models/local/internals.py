@@ -1,7 +1,7 @@
 """Every use of a dependency's private API. Look here first when an upgrade breaks something."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,9 +20,28 @@ def hook_tables(module: nn.Module) -> tuple[dict[int, Callable[..., Any]], ...]:
 
 
 def has_user_hooks(modules: Iterable[nn.Module]) -> bool:
-    hooks = (hook for module in modules for table in hook_tables(module) for hook in table.values())
-    functions = (getattr(hook, "func", hook) for hook in hooks)
-    return any(not (getattr(function, "__module__", None) or "").startswith(_LIBRARIES) for function in functions)
+    return any(_is_users(hook) for module in modules for table in hook_tables(module) for hook in table.values())
+
+
+@contextmanager
+def without_user_hooks(model: nn.Module) -> Iterator[None]:
+    """Take the user's hooks off for a while. They go back in their order."""
+    before = [(table, dict(table)) for module in model.modules() for table in hook_tables(module) if table]
+    try:
+        for table, hooks in before:
+            for key in [key for key, hook in hooks.items() if _is_users(hook)]:
+                del table[key]
+        yield
+    finally:
+        for table, hooks in before:
+            restored = hooks | table
+            table.clear()
+            table.update(restored)
+
+
+def _is_users(hook: Callable[..., Any]) -> bool:
+    function = getattr(hook, "func", hook)
+    return not (getattr(function, "__module__", None) or "").startswith(_LIBRARIES)
 
 
 def remove_lens_hook(point: "HookPoint", handle: "LensHandle") -> None:

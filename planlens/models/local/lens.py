@@ -4,7 +4,8 @@ TransformerLens rewrites the modules that it wraps and forces eager attention, w
 slower. So the bridge is built on a twin that shares the weights, and the user's model stays as it was.
 Passes go through the untouched model unless they need the bridge: for a hook name, for the user's
 own hooks or weight changes on it, or because a bridge is all that we were given.
-A model that planlens knows goes on without a bridge if TransformerLens cannot give a right one.
+A model that planlens knows gets its bridge at the first such need, since making and checking one takes as long as
+loading the model. It goes on without a bridge if TransformerLens cannot give a right one.
 """
 
 import copy
@@ -79,21 +80,42 @@ class LensModel(HookedModel):
         super()._open()
         self._axes: dict[str, list[int]] = {}
         self._wrong_sites: set[str] = set()  # those at which the bridge's hooks failed the self-check
-        try:
-            self._wrapped = loaded if self._lent else _bridge_on_twin(hf, self.tokenizer, self.name)
-        except PlanlensError as error:
-            self._go_without_bridge(error)
-        else:
-            self._own_weights = self._bridge_weights()
+        self._has_bridge = self._lent or not self._is_known()
+        if self._lent:
+            self._keep_bridge(loaded)
+        elif self._has_bridge:
+            self._keep_bridge(_bridge_on_twin(hf, self.tokenizer, self.name))
 
-    def _go_without_bridge(self, error: PlanlensError) -> None:
+    def _self_check(self) -> None:
+        super()._self_check()
+        if self._has_bridge:
+            self._check_bridge()
+
+    def _is_known(self) -> bool:
+        """Whether planlens can read this architecture without TransformerLens to vouch for it."""
         text = self.config.get_text_config()
-        if not (self._described or text.model_type in architectures.KNOWN or text is not self.config):
-            raise error
-        self._no_bridge = str(error).removesuffix(f": {TRY_NNSIGHT}")
+        return bool(self._described) or text.model_type in architectures.KNOWN or text is not self.config
+
+    def _keep_bridge(self, bridge: TransformerBridge) -> None:
+        self._wrapped = bridge
+        self._own_weights = self._bridge_weights()
+
+    def _make_bridge(self) -> None:
+        """Make and check the bridge, unless that has been tried."""
+        if self._has_bridge or self._no_bridge:
+            return
+        try:
+            with torch.inference_mode(False):  # or weights made in the caller's inference mode could give no gradient
+                self._keep_bridge(_bridge_on_twin(self._hf, self.tokenizer, self.name))
+                self._check_bridge()
+        except PlanlensError as error:
+            self._no_bridge = str(error).removesuffix(f": {TRY_NNSIGHT}")
+        else:
+            self._has_bridge = True
 
     def _require_bridge(self) -> None:
         self.ready()
+        self._make_bridge()
         if self._no_bridge:
             raise PlanlensError(f"{self._no_bridge}, so it has no bridge and no hook names: use {', '.join(SITES)}")
 
@@ -113,9 +135,12 @@ class LensModel(HookedModel):
         return self._wrapped.original_model if changed else self._hf
 
     def _through_bridge(self, taps: list[Tap]) -> bool:
-        if self._no_bridge:
+        lacking = bool(self._lacking_sites(taps))
+        if lacking:
+            self._make_bridge()
+        if not self._has_bridge:
             return False
-        bridged = bool(self._lacking_sites(taps)) or self._active() is self._wrapped.original_model
+        bridged = lacking or self._active() is self._wrapped.original_model
         if bridged and self._hf is not self._wrapped.original_model and has_user_hooks(self._hf.modules()):
             raise PlanlensError(
                 "this needs TransformerLens, which does not see the hooks on the Hugging Face model: "
@@ -132,23 +157,16 @@ class LensModel(HookedModel):
         eager = self._through_bridge(taps) or internals.attention_implementation(self._hf.config) == "eager"
         return self._chunk or super()._chunk_tokens(taps) // (4 if eager else 1)
 
-    def _self_check(self) -> None:
-        super()._self_check()
-        if self._no_bridge:
-            return
-        is_twin = self._hf is not self._wrapped.original_model
-        comparable = is_twin and not has_user_hooks(self._hf.modules())
-        if comparable:
-            try:
+    def _check_bridge(self) -> None:
+        """Raise if the bridge's stream is not the model's, and note the sites at which its hooks are wrong."""
+        if self._hf is not self._wrapped.original_model:
+            with internals.without_user_hooks(self._hf):  # the twin has none of them
                 self._compare_bridge(selfcheck.stream_taps(self._anatomy), self._sharing)
-            except PlanlensError as error:
-                self._go_without_bridge(error)
-                return
-        if comparable and (heads := self._anatomy.taps(("heads",), self.n_layers)):
-            try:
-                self._compare_bridge(heads, "none")
-            except PlanlensError:
-                self._wrong_sites.add("heads")
+                try:
+                    if heads := self._anatomy.taps(("heads",), self.n_layers):
+                        self._compare_bridge(heads, "none")
+                except PlanlensError:
+                    self._wrong_sites.add("heads")
         try:
             parts = self._bridge_states(self._check_job("none", selfcheck.sum_taps(self._anatomy, everywhere=True)))
         except PlanlensError:
@@ -158,7 +176,7 @@ class LensModel(HookedModel):
 
     def _compare_bridge(self, taps: list[Tap], sharing: Sharing) -> None:
         job = self._check_job(sharing, taps)
-        plain = selfcheck.by_tap(job, self._execute(job, self._forward(job))[0])
+        plain = selfcheck.by_tap(job, self._execute(job, super()._forward(job))[0])
         if not selfcheck.agree(self._bridge_states(job), plain, self._dtype):
             raise PlanlensError(f"TransformerLens and Hugging Face disagree on {self.name}: {TRY_NNSIGHT}")
 
