@@ -48,6 +48,7 @@ class Client:
     def __init__(self, name: str, timeout: float) -> None:
         self.name = name
         self.timeout = timeout
+        self._tls = httpx.create_ssl_context()  # once, since reading the certificates takes longer than a poll
         self._url = (os.environ.get("NDIF_HOST") or nnsight.CONFIG.API.HOST).rstrip("/")
         if not re.match(r"https?://[^/]", self._url):
             raise PlanlensError("NDIF_HOST must be a URL, such as https://api.ndif.us")
@@ -85,7 +86,7 @@ class Client:
 
     def _send(self, method: str, url: str, **options: Any) -> httpx.Response:
         try:
-            response = httpx.request(method, url, timeout=min(self.timeout, 120), **options)
+            response = httpx.request(method, url, timeout=min(self.timeout, 120), verify=self._tls, **options)
         except httpx.HTTPError as error:
             raise PassingFault(self._redact(f"{type(error).__name__}: {error}")) from None
         if response.status_code in (408, 429) or response.status_code >= 500:
