@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -22,6 +23,13 @@ import planlens as pl
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that the imports made, which take it half a second."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
@@ -107,6 +115,13 @@ def wheel(tmp_path_factory):
     return next(out.glob("*.whl"))
 
 
+@pytest.fixture(autouse=True)
+def coarse_figures(request, monkeypatch):
+    """A figure for print takes a second to draw, so only the tests of the report and of the manual draw those."""
+    if "report" not in request.node.name and not request.node.get_closest_marker("docs"):
+        monkeypatch.setattr("planlens.report.page._DOTS_PER_INCH", {"png": 40})
+
+
 @pytest.fixture
 def no_report(request, monkeypatch):
     """Drawing takes longer than a tiny model's whole run, so only the tests of the report draw."""
@@ -119,22 +134,18 @@ def episodes():
     return pl.example_episodes(3)
 
 
-LOCAL = [f"{backend}-{shape}" for backend in ("transformer_lens", "nnsight") for shape in ("llama", "gemma2", "gpt2")]
-REMOTE = [pytest.param(path, marks=pytest.mark.remote) for path in ("ndif-trusted", "ndif-sandbox")]
-
-
-@pytest.fixture(scope="module", params=[*LOCAL, *REMOTE])
+@pytest.fixture(scope="module", params=helpers.SUBJECTS)
 def subject(request, tokenizer):
     """The model under test, a plain copy of it, and their tokenizer."""
-    backend, shape = request.param.split("-")
+    backend, variant = request.param.split("-")
     if backend != "ndif":
-        yield (
-            pl.load_model(helpers.tiny(shape), tokenizer=tokenizer, backend=backend, chunk=48),
-            helpers.tiny(shape),
-            tokenizer,
-        )
+        model = pl.load_model(helpers.tiny(variant), tokenizer=tokenizer, backend=backend, chunk=48)
+        yield model, helpers.tiny(variant), tokenizer
         return
-    with request.getfixturevalue("server").path(shape):
-        model = pl.load_model(helpers.SMOL, remote=True, chunk=48)
-        assert model.provenance()["sandboxed"] == (shape == "sandbox")
-        yield model, *request.getfixturevalue("smol")
+    server, folder = request.getfixturevalue("server"), request.getfixturevalue("folder")
+    is_real, is_sandboxed = variant == "smollm2", variant != "trusted"
+    plain = request.getfixturevalue("smol") if is_real else (helpers.tiny("llama"), tokenizer)
+    with server.path("sandbox" if is_sandboxed else "trusted"), server.sharing(folder):
+        model = pl.load_model(helpers.SMOL if is_real else folder, remote=True, chunk=48)
+        assert model.provenance()["sandboxed"] == is_sandboxed
+        yield model, *plain

@@ -30,6 +30,15 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+# What the fixture `subject` goes through: tiny models on each local back end, and on both paths of the NDIF server.
+SUBJECTS = [
+    *(f"{backend}-{shape}" for backend in ("transformer_lens", "nnsight") for shape in ("llama", "gemma2", "gpt2")),
+    *(pytest.param(name, marks=pytest.mark.remote) for name in ("ndif-trusted", "ndif-sandbox")),
+]
+also_on_a_real_remote_model = pytest.mark.parametrize(
+    "subject", [*SUBJECTS, pytest.param("ndif-smollm2", marks=pytest.mark.remote)], indirect=True
+)
+
 
 def tokenizer():
     """A byte-level BPE with real merges, so that decoding and encoding again can change a count."""

@@ -30,6 +30,16 @@ class Server:
         with mock.patch.object(RequestModel, "metadata", untrusted) if name == "sandbox" else contextlib.nullcontext():
             yield
 
+    @contextlib.contextmanager
+    def sharing(self, folder):
+        """Lets a folder stand for a model's name. This server reads our disk, so it can run a tiny model from there."""
+        name = str(folder)
+        with (
+            mock.patch("planlens.models.remote.model._refuse_folder"),
+            mock.patch.dict("nnsight.modeling.huggingface._ID_CACHE", {name: name}),  # or nnsight asks the Hub
+        ):
+            yield
+
 
 @contextlib.contextmanager
 def running():

@@ -75,7 +75,7 @@ def test_a_mistake_exits_2_and_writes_nothing(cli, folder, tmp_path, arguments, 
 
 
 def test_a_killed_run_resumes(cli, folder, model, tmp_path):
-    episodes = pl.example_episodes(40)
+    episodes = pl.example_episodes(12)
     pl.write_episodes(episodes, tmp_path / "log.jsonl")
     arguments = ["replay", tmp_path / "log.jsonl", "--model", folder, "--out", tmp_path, "--conditions", "strip"]
     with subprocess.Popen([sys.executable, "-m", "planlens", *map(str, arguments), "--chunk", "4"]) as process:
@@ -83,7 +83,7 @@ def test_a_killed_run_resumes(cli, folder, model, tmp_path):
             time.sleep(0.01)
         process.kill()
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("states/*.safetensors")}
-    assert process.returncode == -signal.SIGKILL and 2 <= len(before) < 40
+    assert process.returncode == -signal.SIGKILL and 2 <= len(before) < 12
     assert cli(*arguments)[0] == 0
     assert {path: path.stat().st_mtime_ns for path in before} == before
     expected = pl.replay(model, episodes, conditions=["strip"]).signal

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import (
     Counting,
+    also_on_a_real_remote_model,
     assert_distances,
     assert_states,
     blocks_of,
@@ -26,6 +27,7 @@ import planlens as pl
 IDS = [list(range(10, 80)), [*range(10, 50), 5, 6, 7], [9, 8]]
 
 
+@also_on_a_real_remote_model
 def test_replay_with_behaviour_and_a_noise_floor(subject):
     model, hf, tokenizer = subject
     records = [short_episode("a"), short_episode("b", "Heat the egg.")]
@@ -99,6 +101,7 @@ def test_logprobs(subject):
         assert line.logprob == pytest.approx(expected.sum(), abs=1e-2)
 
 
+@also_on_a_real_remote_model
 def test_greedy_generation_in_a_padded_batch(subject):
     model, hf, tokenizer = subject
     prompts = [[{"role": "user", "content": text}] for text in ("Say hi.", "Answer yes or no: is snow cold?")]

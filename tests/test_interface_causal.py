@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    also_on_a_real_remote_model,
     assert_states,
     blocks_of,
     chat_ids,
@@ -33,6 +34,7 @@ def vector(model, seed=0):
     return torch.randn(model.d_model, generator=torch.Generator().manual_seed(seed))
 
 
+@also_on_a_real_remote_model
 def test_edits_compose_in_order_at_their_positions(subject):
     model, hf, _ = subject
     v, u, blocks = vector(model), vector(model, 1) / vector(model, 1).norm(), blocks_of(hf)
@@ -125,6 +127,7 @@ def test_writes_and_attention_equal_those_from_the_weights(subject):
     np.testing.assert_allclose(ours["attention"].dropna(), shares, atol=1e-4)
 
 
+@also_on_a_real_remote_model
 def test_an_audit_equals_plain_passes(subject):
     model, hf, tokenizer = subject
     messages = [turn("user", "Task: wash the mug."), turn("assistant", "look"), turn("user", "You see a drawer.")]

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from helpers import SMOL, counted_passes, run_recipe
+from helpers import counted_passes, run_recipe
 
 import planlens as pl
 
@@ -66,22 +66,23 @@ def test_the_ladder_measures_each_model_on_the_same_episodes(folder, wider, tmp_
 
 
 @pytest.mark.remote
-def test_the_paper_runs_on_ndif(server, smol, tmp_path):
-    summary = run_recipe("paper", tmp_path, "--model", SMOL, "--remote", "--max-steps", 3, "--layers", "2,4", *SHORT)
+def test_the_paper_runs_on_ndif(server, folder, model, tmp_path):
+    with server.sharing(folder):
+        summary = run_recipe("paper", tmp_path, "--model", folder, "--remote", "--max-steps", 3, *SHORT)
     assert summary["failed_parts"] == {}
     assert pl.load_run(tmp_path / "errands/replay").provenance["backend"] == "ndif"
 
-    local_model = pl.load_model(smol[0], tokenizer=smol[1])
-    local = pl.replay(local_model, tmp_path / "errands/episodes/episodes.jsonl", conditions=["strip"], layers=[2, 4])
+    local = pl.replay(model, tmp_path / "errands/episodes/episodes.jsonl", conditions=["strip"])
     at_one = local.signal.query("offset == 1")["distance"].mean()
     assert figures_of(summary)["signal_1"]["yours"] == pytest.approx(at_one, rel=1e-3)
     assert not math.isnan(figures_of(summary)["none"]["yours"])
 
 
 @pytest.mark.remote
-def test_the_companion_paper_runs_on_ndif(server, tmp_path):
-    sizes = ["--train", 15, "--pilot", 1, "--limit", 1, "--layers", 4, "--llm-mode", "choice"]
-    figures = figures_of(run_recipe("companion", tmp_path, "--model", SMOL, "--remote", *sizes))
+def test_the_companion_paper_runs_on_ndif(server, folder, tmp_path):
+    sizes = ["--train", 15, "--pilot", 1, "--limit", 1, "--layers", 1, "--llm-mode", "choice"]
+    with server.sharing(folder):
+        figures = figures_of(run_recipe("companion", tmp_path, "--model", folder, "--remote", *sizes))
     assert 0 <= figures["auroc"]["yours"] <= 1
     assert 0 <= figures["success_probe"]["yours"] <= 100
     assert figures["extra_passes"]["note"] == "not measured: a server's passes cannot be counted"

@@ -15,6 +15,7 @@ from planlens.files import PathLike, to_json, without_nan
 from planlens.report.numbers import number
 from planlens.storage.folder import PAGE, Folder, Kind
 
+_DOTS_PER_INCH = {"pdf": 300, "png": 200}
 _ANY_PAGE = Kind("report", "", ("summary.json",))
 
 
@@ -41,7 +42,7 @@ class Report:
     def figure(self, name: str, plot: Any, caption: str = "") -> None:
         """`plot` is a matplotlib figure or axes. It is saved as `figures/NAME.png` and `.pdf`."""
         figure = plot.figure
-        for suffix, dpi in (("pdf", 300), ("png", 200)):
+        for suffix, dpi in _DOTS_PER_INCH.items():
             with io.BytesIO() as buffer, matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3
                 figure.savefig(buffer, format=suffix, dpi=dpi)
                 self._figures[f"{name}.{suffix}"] = buffer.getvalue()

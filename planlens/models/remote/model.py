@@ -52,6 +52,11 @@ class _Parcel:
     chunk: int
 
 
+def _refuse_folder(name: str) -> None:
+    if Path(name).exists():
+        raise PlanlensError(f"{name} is a folder, which the server cannot see: give the Hugging Face name")
+
+
 class RemoteModel(Model):
     backend = "ndif"
     expected_precision = "bfloat16"
@@ -74,8 +79,7 @@ class RemoteModel(Model):
         return getattr(torch, self.expected_precision)
 
     def _open(self) -> None:
-        if Path(self.name).exists():
-            raise PlanlensError(f"{self.name} is a folder, which the server cannot see: give the Hugging Face name")
+        _refuse_folder(self.name)
         self._client = Client(self.name, self._timeout)
         options = {"task": "text-generation", "revision": self._asked_revision}
         with explained(self.name):
