@@ -72,7 +72,7 @@ def test_the_paper_runs_on_ndif(server, folder, model, tmp_path):
     assert summary["failed_parts"] == {}
     assert pl.load_run(tmp_path / "errands/replay").provenance["backend"] == "ndif"
 
-    local = pl.replay(model, tmp_path / "errands/episodes/episodes.jsonl", conditions=["strip"])
+    local = pl.replay(model, tmp_path / "errands/episodes/episodes.jsonl", conditions=["strip"], layers="paper")
     at_one = local.signal.query("offset == 1")["distance"].mean()
     assert figures_of(summary)["signal_1"]["yours"] == pytest.approx(at_one, rel=1e-3)
     assert not math.isnan(figures_of(summary)["none"]["yours"])
