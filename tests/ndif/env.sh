@@ -7,7 +7,8 @@ mkdir -p "$RUN"
 RUN=$(cd "$RUN" && pwd)
 
 export HF_HOME=${HF_HOME:-$HOME/.cache/huggingface}
-export HOME=$RUN PATH=$SRV/bin:$PATH PYTHONPATH=$KIT PYTHONDONTWRITEBYTECODE=1 OMP_NUM_THREADS=1
+export HOME=$RUN PATH=$SRV/bin:$PATH PYTHONPATH=$KIT OMP_NUM_THREADS=1
+unset PYTHONDONTWRITEBYTECODE  # or each of Ray's processes would compile its imports anew
 
 # Without this file Ray probes cloud metadata addresses, even with usage statistics off.
 echo 'provider: {type: local}' > "$HOME/ray_bootstrap_config.yaml"
