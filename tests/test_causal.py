@@ -127,8 +127,8 @@ def test_adding_through_heads_adds_the_projection_on_their_weights(shape, tokeni
     np.testing.assert_allclose(steered - plain, [part * np.linalg.norm(V) / np.linalg.norm(part)] * 2, atol=1e-3)
 
 
-@pytest.mark.parametrize("shape", ["lfm2", "bloom"])
-def test_other_architectures_are_steered_but_not_masked(shape, tokenizer):
+@pytest.mark.parametrize("shape", ["lfm2", "bloom", "granite", "gemma4_text"])
+def test_other_architectures_are_steered(shape, tokenizer):
     hf = tiny(shape)
     model = pl.load_model(hf, tokenizer=tokenizer, backend="nnsight" if shape == "lfm2" else None)
     with output_hook(blocks_of(hf)[0], lambda x: x.add_(torch.tensor(V).float())):
@@ -136,6 +136,11 @@ def test_other_architectures_are_steered_but_not_masked(shape, tokenizer):
         new = hf.generate(torch.tensor(IDS[1:]), max_new_tokens=4, do_sample=False)[0, -4:].tolist()
     assert_states(pl.capture(model, IDS, layers=[2], edits=pl.Add(V, 0)).values[1, 0], states)
     assert pl.generate(model, IDS, max_new_tokens=4, edits=pl.Add(V, 0))["ids"][1] == new
+
+
+@pytest.mark.parametrize("shape", ["lfm2", "bloom"])
+def test_carry_over_is_refused_where_attention_takes_no_mask_of_ours(shape, tokenizer):
+    model = pl.load_model(tiny(shape), tokenizer=tokenizer, backend="nnsight" if shape == "lfm2" else None)
     with pytest.raises(pl.PlanlensError, match="attention mask"):
         pl.carry_over(model, RECORDS)
 

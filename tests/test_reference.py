@@ -20,7 +20,8 @@ from helpers import (
 )
 from scipy.spatial.distance import cosine
 from scipy.special import rel_entr
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from shapes import MULTIMODAL, SHAPES
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import planlens as pl
 
@@ -109,6 +110,15 @@ def test_real_templates(data, hf, tokenizer, name, resume):
 
     model = pl.load_model(hf, tokenizer=tokenizer, template=path, chunk=64)
     check_strip_and_swap(model, hf, to_ids, with_thinking, resume=resume)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_whole_replay_on_each_architecture(tokenizer, shape):
+    # Under Granite's own scale, a tiny model's state is nearly all embedding, and the plan has no effect to compare.
+    settings = {"embedding_multiplier": 1.5} if shape.startswith("granite") else {}
+    hf = tiny(shape, auto=AutoModelForImageTextToText if shape in MULTIMODAL else None, **settings)
+    model = pl.load_model(hf, tokenizer=tokenizer, chunk=48, backend="nnsight" if shape == "biogpt" else None)
+    check_strip_and_swap(model, hf, lambda messages: chat_ids(tokenizer, messages))
 
 
 def test_an_architecture_that_transformer_lens_lacks_names_the_cure(tokenizer):
