@@ -37,10 +37,8 @@ def main(args: argparse.Namespace) -> None:
         "gated": {"layers": [peak], "probe": probe},
     }
     subjects = {"offline": ([e.with_messages(e.messages[: e.steps[: args.steps][-1] + 1]) for e in test], place)}
-    thresholds = {"offline": gate_threshold(probe, after, args.steps)}
     if not args.files:
         subjects["live"] = pl.errand_tasks(len(test), start=1000), {}
-        thresholds["live"] = gate_threshold(probe, after)
 
     report, tables = pl.Report("Steering"), []
     common.describe(report, run, "The half that gives the direction")
@@ -53,7 +51,7 @@ def main(args: argparse.Namespace) -> None:
     for test_name, (tasks, more) in subjects.items():
         report.heading(test_name.capitalize())
         axes = common.panels(len(routes))
-        routes["gated"]["threshold"] = thresholds[test_name]
+        routes["gated"]["threshold"] = gate_threshold(probe, after, args.steps if test_name == "offline" else None)
         for ax, (route, how) in zip(axes, routes.items(), strict=True):
             table = pl.steer(model, tasks, direction, out=args.out / test_name / route, **how, **options, **more)
             pl.plot_steering(table, ax).set_title(route.capitalize())
@@ -69,7 +67,7 @@ def main(args: argparse.Namespace) -> None:
     report.save(args.out, summary | {"sweep": pd.concat(tables)}, overwrite=args.overwrite)
 
 
-def gate_threshold(probe: pl.Probe, states: pl.Activations, steps: int | None = None) -> float:
+def gate_threshold(probe: pl.Probe, states: pl.Activations, steps: int | None) -> float:
     """The value under which the gate fires. The signal fades, so only the first `steps`, which are tested, set it."""
     if steps is not None and states.rows["step"].min() < steps:
         states = states.select(f"step < {steps}")
