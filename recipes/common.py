@@ -96,6 +96,8 @@ def add_game_options(parser: argparse.ArgumentParser, games: list[str]) -> None:
     parser.add_argument("--skip", type=int, default=0, help="leave out the first tasks, such as those of a pilot")
     parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="the chat template's switch")
     parser.add_argument("--max-steps", type=int, help="the step limit")
+    parser.add_argument("--max-new-tokens", type=int, help="the longest reply (default 96)")
+    parser.add_argument("--plan-tokens", type=int, help="the longest plan (default 192)")
     parser.add_argument("--batch-size", type=int, default=24, help="episodes under way at once; less saves memory")
 
 

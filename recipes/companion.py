@@ -89,11 +89,11 @@ def sizes(args: argparse.Namespace) -> list[int]:
 
 
 def tasks_of(args: argparse.Namespace) -> list[list[pl.Environment]]:
-    """The tasks for each of the `sizes`. No task is in two of them."""
+    """The tasks for each of the `sizes`. No task is in two of them. TextCraft's come in the order of paper.py's."""
     train, pilot, test = sizes(args)
     if args.env == "textcraft":
         goals = pl.textcraft_tasks(test + train + pilot, depths=args.depths, start=args.skip)
-        return [goals[test:][:train], goals[test + train :], goals[:test]]
+        return [goals[:train], goals[train:-test], goals[-test:]]
     starts = [(train, 1000), (pilot, 2000), (test, 0)]
     return [pl.companion_tasks(count, start=args.skip + start) for count, start in starts]
 
@@ -101,7 +101,8 @@ def tasks_of(args: argparse.Namespace) -> list[list[pl.Environment]]:
 def agent_of(args: argparse.Namespace, model: Any) -> pl.Agent:
     options = {"max_steps": args.max_steps or (6 if args.quick else MAX_STEPS), "temperature": args.temperature}
     options |= {"mode": args.mode, "show_choices": args.mode == "free", "thinking": args.thinking}
-    return pl.Agent(model, guard_after=None, **options)
+    options |= {name: getattr(args, name) for name in ("max_new_tokens", "plan_tokens") if getattr(args, name)}
+    return pl.Agent(model, guard_after=args.guard_after, **options)
 
 
 def play_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -268,4 +269,5 @@ if __name__ == "__main__":
     parser.add_argument("--arms", type=common.names_among(ARMS), default=ARMS, help=f"some of {','.join(ARMS)}")
     parser.add_argument("--remedy", help="such as forbid; by default guidance is whispered, as in the paper")
     parser.add_argument("--no-judge", dest="judge", action="store_false", help="do not have the model rate the runs")
+    parser.set_defaults(guard_after=None)  # a live agent is asked for its plan only with --guard-after
     common.run(main, parser)

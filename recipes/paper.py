@@ -122,8 +122,6 @@ if __name__ == "__main__":
     parser.add_argument("--guard-after", type=int, default=2, help="steps of a game before the plan (default 2)")
     parser.add_argument("--steps", help="the steps to replay, such as near-plan:3; by default all")
     parser.add_argument("--play-dtype", help="such as bfloat16: a faster precision for all but the distances")
-    parser.add_argument("--max-new-tokens", type=int, help="the longest reply (default 96)")
-    parser.add_argument("--plan-tokens", type=int, help="the longest plan (default 192)")
     parser.add_argument("--temperature", type=float, default=0.7, help="of the agent (default 0.7)")
     parser.add_argument("--mode", choices=["free", "choice"], help="in ALFWorld: write freely, or choose a command")
     parser.add_argument("--show-choices", action="store_true", help="list the admissible commands at each step")
