@@ -91,9 +91,8 @@ def dry_run(study: Study) -> None:
         stages["stress"] = costs.times(one_arm, arms + sizes.pilot / sizes.test)
     if "offline" in args.only:
         stages["offline"] = costs.times(one_arm, arms / sizes.runs) | {"new_tokens": 0}
-    if "reasoning" in args.only and args.thinking is False:
-        tasks = study.first.tasks[: sizes.thinkers]
-        stages["play with thinking"] = costs.of_playing(study.thinker, tasks, args.batch_size)
+    if study.switches:
+        stages["play with thinking"] = costs.of_playing(study.thinker, study.thinking_tasks, args.batch_size)
     print(f"{few.model}: {few.weight_bytes / 1e9:.1f} GB of weights in {few.precision}\n")
     print(costs.describe(stages, args.remote))
 
@@ -104,6 +103,7 @@ if __name__ == "__main__":
     common.add_game_options(parser, ["alfworld", "textcraft", "errand"])
     parser.add_argument("--dry-run", action="store_true", help="print the rough cost; load and queue nothing")
     parser.add_argument("--games", help="ALFWorld's folder of games; by default where alfworld-download puts them")
+    parser.add_argument("--example", action="store_true", help="in ALFWorld: a worked example, and the action alone")
     parser.add_argument("--questions", help="a HotpotQA file, such as hotpot_dev_distractor_v1.json")
     parser.add_argument("--other-model", help="a second model, to which the probe is carried")
     parser.add_argument(

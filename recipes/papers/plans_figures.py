@@ -61,6 +61,7 @@ _BY_PART = {
     "reasoning": [
         ("thinking_won", "Episodes with thinking that the agent won, %", "not given"),
         ("thoughts_cut", "Thoughts that were cut at their budget, %", "not given"),
+        ("thoughts_empty", "Steps with no thought, %", "not given"),
         ("thinking_signal", "Distance at +1 when the plan is stripped", "R1-Distill-70B: 0.022"),
         ("late_signal", "The same at the last step that half the episodes reach", "Qwen3-32B: 0.13 at +19, from 0.03"),
         ("strict_signal", "Distance at +1 when earlier reasoning is stripped too", "R1-Distill-70B: 0.058"),

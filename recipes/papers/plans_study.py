@@ -10,6 +10,7 @@ from typing import Any
 import common
 
 import planlens as pl
+from papers import prompts
 
 CONDITIONS = ["strip", "filler", "shuffle", "random", "swap"]
 
@@ -50,13 +51,16 @@ class Study:
         self.notes: list[str] = []
         given = {name: getattr(args, name, None) for name in vars(QUICK)} | {"episodes": args.limit}
         self.sizes = replace(QUICK if args.quick else Sizes(), **{k: v for k, v in given.items() if v is not None})
+        self.switches = args.thinking is False and "reasoning" in args.only  # whether it plays with thinking on too
         self.first = self._games()
+        if args.thinking:
+            self.first = replace(self.first, tasks=[*map(prompts.thinking_first, self.first.tasks)])
         self.domains = [self.first, self._questions()] if "transfer" in args.only else [self.first]
         self.model = common.load(args)
         self.player = common.load(args, dtype=args.play_dtype, compute=None) if args.play_dtype else self.model
 
     def _games(self) -> Domain:
-        needed = self.sizes.episodes + self.sizes.pilot + self.sizes.test
+        needed = self.sizes.episodes + self.sizes.pilot + max(self.sizes.test, self.sizes.thinkers * self.switches)
         if self.args.env == "textcraft":
             goals = pl.textcraft_tasks(needed, depths=self.args.depths, start=self.args.skip)
             return Domain("TextCraft", goals, self.args.guard_after)
@@ -75,6 +79,7 @@ class Study:
                     raise pl.PlanlensError(
                         f"there are {len(games)} ALFWorld games, and this run needs {needed}: lower --limit or --test"
                     )
+                games = [*map(prompts.with_example, games)] if self.args.example else games
                 return Domain("ALFWorld", games, self.args.guard_after)
         self.note("generated errands stand in for ALFWorld, so the figures are not comparable. Give --games FOLDER.")
         return errands
@@ -124,15 +129,21 @@ class Study:
     def test_tasks(self) -> list[pl.Environment]:
         return self.first.tasks[self.sizes.episodes + self.sizes.pilot :][: self.sizes.test]
 
+    @property
+    def thinking_tasks(self) -> list[pl.Environment]:
+        """They start where the test's do, so the probe was not fitted on them."""
+        tasks = self.first.tasks[self.sizes.episodes + self.sizes.pilot :][: self.sizes.thinkers]
+        return [*map(prompts.thinking_first, tasks)]
+
     def record(self, domain: Domain) -> list[pl.Episode]:
         options = self.folder(domain, "episodes") | {"batch_size": self.args.batch_size}
         return pl.record(self.agent(domain), self.recorded_tasks(domain), **options)
 
     def replay(
-        self, episodes: list[pl.Episode], folder: dict[str, Any], conditions: list[str], model: Any = None
+        self, episodes: list[pl.Episode], folder: dict[str, Any], conditions: list[str], model: Any = None, **more: Any
     ) -> pl.Run:
         options = {"layers": self.args.layers, "steps": self.args.steps, "keep_reasoning": has_reasoning(episodes)}
-        return pl.replay(model or self.model, episodes, conditions=conditions, **options, **folder)
+        return pl.replay(model or self.model, episodes, conditions=conditions, **options | more, **folder)
 
     @cached_property
     def episodes(self) -> list[pl.Episode]:

@@ -13,8 +13,7 @@ from papers.side_by_side import SideBySide
 
 
 def reasoning(study: Study, table: SideBySide) -> Plot:
-    is_switched = study.args.thinking is False
-    episodes = played_with_thinking(study) if is_switched else study.episodes
+    episodes = played_with_thinking(study) if study.switches else study.episodes
     if not has_reasoning(episodes):
         table.leave_out_rest("reasoning", "this model wrote no <think> block. Give a reasoning model as --model")
         return None
@@ -22,8 +21,11 @@ def reasoning(study: Study, table: SideBySide) -> Plot:
     steps = pd.DataFrame([line for episode in episodes for line in episode.meta["log"]])
     if "thought_cut" in steps:
         table.put("thoughts_cut", 100 * steps["thought_cut"].dropna().mean())
+    is_empty = [not turn.reasoning.strip() for episode in episodes for turn in episode.turns]
+    table.put("thoughts_empty", 100 * sum(is_empty) / len(is_empty), f"of {len(is_empty)} steps")
 
-    run = study.replay(episodes, study.folder(study.first, "strict"), reasoning_recipe.CONDITIONS)
+    # Every step, whatever --steps says, since the drift is at the late ones.
+    run = study.replay(episodes, study.folder(study.first, "strict"), reasoning_recipe.CONDITIONS, steps=None)
     curve, changes = reasoning_recipe.changes_from_strip(run)
     last = curve.loc[curve["episodes"] >= len(run.episodes) / 2, "offset"].max()
     put_distance(table, "thinking_signal", curve, "strip", 1)
@@ -40,7 +42,7 @@ def reasoning(study: Study, table: SideBySide) -> Plot:
 
     replayed = set(run.episodes["episode"])
     put_restatement(study, table, [episode for episode in episodes if episode.id in replayed])
-    if is_switched:
+    if study.switches:
         result = pl.transfer_probe(study.probe, *common.plan_signal(run), folds=min(5, len(run.episodes)))
         put_carried(table, "thinking", result)
     table.leave_out_rest("reasoning", "it needs a model with a switch for thinking, and --no-thinking")
@@ -48,9 +50,8 @@ def reasoning(study: Study, table: SideBySide) -> Plot:
 
 
 def played_with_thinking(study: Study) -> list[pl.Episode]:
-    """On tasks that the probe was not fitted on."""
-    tasks = study.first.tasks[study.sizes.episodes :][: study.sizes.thinkers]
-    return pl.record(study.thinker, tasks, batch_size=study.args.batch_size, **study.folder(study.first, "thinking"))
+    options = study.folder(study.first, "thinking") | {"batch_size": study.args.batch_size}
+    return pl.record(study.thinker, study.thinking_tasks, **options)
 
 
 def put_restatement(study: Study, table: SideBySide, episodes: list[pl.Episode]) -> None:
