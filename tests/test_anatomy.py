@@ -145,6 +145,13 @@ def test_the_result_of_a_first_call_that_only_plans_is_not_the_task():
     assert [part.kind for part in parts_of(episode)] == ["task", "plan", "observation", "action"]
 
 
+def test_a_result_in_a_users_turn_is_the_task_only_before_the_agent_has_spoken():
+    said = [("user", "Observation: You are in a hall.", []), ("assistant", "Action: plan[search]", ["plan"])]
+    said += [("user", "Observation: Saved.", []), ("assistant", "Action: look", [])]
+    episode = pl.Episode("e", tuple(pl.Message(role, text, tuple(tags)) for role, text, tags in said))
+    assert [part.kind for part in parts_of(episode)] == ["task", "plan", "observation", "action"]
+
+
 def test_a_derived_policy_keeps_a_request_however_tight_its_budget(model):
     audit = pl.audit(model, episode_of(*two_jobs()), check=1, split=None, progress=False)
     whole = pl.step_prompts(model, episode_of(*two_jobs())).rows["tokens"].mean()

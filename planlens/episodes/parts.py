@@ -12,7 +12,7 @@ from more_itertools import map_reduce
 from planlens.episodes.anatomy import Reply, opening_length
 from planlens.episodes.calls import Call, plan_arguments, with_argument, with_arguments
 from planlens.episodes.episode import Episode
-from planlens.episodes.message import GUARD, PLAN, REQUEST, REVISION, Message
+from planlens.episodes.message import GUARD, PLAN, REQUEST, RESULT, REVISION, Message
 
 TOOLS = "tools"
 KINDS = ("system", TOOLS, "task", REQUEST, PLAN, GUARD, "thought", "action", "observation")
@@ -66,14 +66,21 @@ def parts_of(episode: Episode, tags: Sequence[str] = ()) -> list[Part]:
     steps = episode.steps
     opening = opening_length(episode.messages)
     parts = [Part(TOOLS, -1, 0, tools=tuple(range(len(episode.tools))))] if episode.tools and not tags else []
+    has_replied = False
     for index, message in enumerate(episode.messages):
         anatomy = episode.anatomy
         voice = _OPENING if index < opening else anatomy.replies.get(index) or anatomy.speakers[index]
-        parts += message.recalled(_parts_in, index, bisect.bisect_right(steps, index), voice, tags)
+        step = bisect.bisect_right(steps, index)
+        # A call that only plans has its result before the first step.
+        is_task = not step and message.role != "tool" and not (voice == RESULT and has_replied)
+        has_replied |= isinstance(voice, Reply)
+        parts += message.recalled(_parts_in, index, step, voice, tags, is_task)
     return parts
 
 
-def _parts_in(message: Message, index: int, step: int, voice: Reply | str, tags: Sequence[str]) -> list[Part]:
+def _parts_in(
+    message: Message, index: int, step: int, voice: Reply | str, tags: Sequence[str], is_task: bool
+) -> list[Part]:
     """`voice` is the message's reply, or else its speaker."""
     base = Part("", index, step)
     parts: Iterable[Part]
@@ -86,7 +93,6 @@ def _parts_in(message: Message, index: int, step: int, voice: Reply | str, tags:
         parts = _own_parts(voice, base)
     else:
         later = REQUEST if voice == REQUEST else "observation"
-        is_task = not step and message.role != "tool"  # a call that only plans has its result before the first step
         parts = _around_plan(message, base, "task" if is_task else later, len(message.content))
     text = {True: message.reasoning, False: message.content}
     return [part for part in parts if part.calls or text[part.reasoning][part.start : part.end].strip()]
