@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import Counting, Scripted, chat_ids, looping_episodes, plain_states, turn
+from helpers import Counting, Scripted, chat_ids, counted_passes, looping_episodes, plain_states, turn
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, cohen_kappa_score, roc_auc_score
@@ -133,6 +133,23 @@ def test_labels_from_a_model_a_file_and_a_rule_are_compared(training, model, tmp
         file.write_text(f"episode,step,label\n{text}\n")
         with pytest.raises(pl.PlanlensError, match=message):
             pl.train_companion(model, looping_episodes(), labels=file)
+
+
+def test_a_training_that_fails_or_resumes_keeps_a_models_labels(model, tmp_path):
+    episodes = looping_episodes(6)
+    scores = pl.scan(pl.LLMMonitor(every=1, mode="choice"), episodes, model=model)["score"]
+    judge = pl.LLMMonitor(every=1, mode="choice", threshold=float(scores.median()))
+    options = {"labels": judge, "layers": [1], "out": tmp_path}
+    with pytest.raises(pl.PlanlensError, match="too few of one class"):
+        pl.train_companion(model, episodes, folds=99, **options)
+    with counted_passes() as passes, pytest.raises(pl.PlanlensError, match="too few of one class"):
+        pl.train_companion(model, episodes, folds=99, **options)
+    assert passes == []
+    first = pl.train_companion(model, episodes, folds=3, **options)
+    with counted_passes() as passes:
+        resumed = pl.train_companion(model, episodes, folds=3, **options)
+    assert passes == [] and resumed.labels.equals(first.labels)
+    assert list(first.labels["model-labelled"]) == list(scores > scores.median())
 
 
 def test_the_suite_can_be_solved_and_not_by_repeating():

@@ -14,9 +14,12 @@ from planlens.analyses.companions import public_labels as public
 from planlens.analyses.companions.label_files import WORDS, given_labels
 from planlens.analyses.companions.scan import scan
 from planlens.companion.llm import LLMMonitor
+from planlens.companion.monitors import parts_of
 from planlens.episodes.episode import Episode
 from planlens.episodes.turns import times_before
 from planlens.errors import PlanlensError
+from planlens.storage.folder import Folder
+from planlens.storage.identity import Identity
 
 HORIZON = 3
 RULES = {
@@ -36,9 +39,17 @@ def named_sources(sources: Any) -> dict[str, Any]:
 
 
 def label_table(
-    sources: Mapping[str, Any], episodes: Sequence[Episode], model: Any, seed: int, progress: bool
+    sources: Mapping[str, Any],
+    episodes: Sequence[Episode],
+    model: Any,
+    seed: int,
+    progress: bool,
+    folder: Folder | None = None,
 ) -> pd.DataFrame:
-    """A column for each source, indexed by episode and step: 1 for trouble, 0 for none, NaN for no label."""
+    """A column for each source, indexed by episode and step: 1 for trouble, 0 for none, NaN for no label.
+
+    A model's labels take longer than all the rest, so they are kept under `folder`, and resume from there.
+    """
     index = pd.MultiIndex.from_tuples([(e.id, step) for e in episodes for step in range(len(e.steps))], names=KEYS)
     columns = {}
     for name, source in sources.items():
@@ -49,8 +60,11 @@ def label_table(
         elif _is_agent_rx(source):
             columns[name] = pd.Series(public.agent_rx_labels(Path(source).expanduser(), episodes))
         elif callable(source):
-            verdicts = scan(source, episodes, model=model, seed=seed, progress=progress).set_index(KEYS)["status"]
-            columns[name] = verdicts.str.lower().map(WORDS)
+            kept: dict[str, Any] = {}
+            if folder and any(isinstance(part, LLMMonitor) for part in parts_of(source)):
+                kept = {"out": folder.path / f"labels-{Identity(source).digest[:8]}", "overwrite": folder.overwrite}
+            verdicts = scan(source, episodes, model=model, seed=seed, progress=progress, **kept)
+            columns[name] = verdicts.set_index(KEYS)["status"].str.lower().map(WORDS)
         else:
             columns[name] = given_labels(source, index)
     return pd.DataFrame(columns).reindex(index).astype(float)

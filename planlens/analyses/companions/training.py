@@ -166,7 +166,7 @@ def train_companion(
     episodes = [episode for episode in episodes_in(given)[: options["limit"]] if episode.steps]
     work = None
     sources = labelling.named_sources(labels)
-    table = labelling.label_table(sources, episodes, model, seed, progress)
+    table = labelling.label_table(sources, episodes, model, seed, progress, folder)
     target = table.iloc[:, 0].dropna()
     if min((target == 0).sum(), (target == 1).sum()) < folds:
         raise PlanlensError(
