@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import sys
 from importlib.util import find_spec
 
 import pytest
+from helpers import among_recipes
 
 import planlens as pl
 from planlens.environments import alfworld
@@ -76,6 +78,22 @@ def test_the_planner_wins_a_game_of_each_type(games):
     assert all(e.plan.startswith("1. ") and e.task in e.messages[1].content for e in episodes)
     assert "put OBJECT in/on PLACE" in games[0].instructions
     assert sys.argv == argv and len(alfworld._IDLE) <= engines + 2
+
+
+def test_the_recipes_worked_example_types_its_commands_as_the_game_lists_them(games):
+    def forms(commands):
+        return {re.sub(r"\w+ \d+", "THING", command) for command in commands}
+
+    with among_recipes():
+        from papers.prompts import with_example
+    game = next(game for game in games if game.meta["task_type"] == "clean")
+    shown = re.findall(r"You: Action: (.*)", with_example(game).instructions)
+    listed = set(game.reset(0).choices)
+    for command in ["go to fridge 1", *game.solution()]:
+        listed |= {*game.step(command).choices}
+    game.close()
+    assert len(forms(shown)) == 5 and forms(shown) <= forms(listed)
+    assert "An example" not in game.instructions
 
 
 def test_a_model_plays_a_real_game(games, model):

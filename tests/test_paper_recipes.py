@@ -162,15 +162,33 @@ def test_a_dry_run_prints_the_cost_and_runs_no_model(name, tasks, folder, tmp_pa
     assert all(int(count.replace(",", "")) > 0 for count in total.split()[2:])
 
 
+def test_thinking_is_asked_for_on_as_many_tasks_as_given_and_on_none_of_the_pilots_or_the_probes(
+    folder, tmp_path, monkeypatch
+):
+    priced = []
+    with among_recipes():
+        from papers import costs
+    of_playing = costs.of_playing
+    monkeypatch.setattr(costs, "of_playing", lambda *given: priced.append(given[:2]) or of_playing(*given))
+    sizes = ["--limit", 2, "--pilot", 1, "--test", 1, "--thinkers", 3, "--only", "reasoning"]
+    run_recipe("paper", tmp_path, "--model", folder, "--dry-run", "--env", "textcraft", "--no-thinking", *sizes)
+    ((_, tasks),) = (one for one in priced if one[0].thinking)
+    assert [task.id for task in tasks] == [task.id for task in pl.textcraft_tasks(3, start=3)]
+    for agent, tasks in priced:
+        assert {"<think>" in task.reply_format for task in tasks} == {agent.thinking}
+
+
 def test_the_ladder_measures_each_model_on_the_same_episodes(folder, wider, tmp_path):
-    summary = run_recipe("ladder", tmp_path, "--model", folder, "--also", wider)
+    own = tmp_path / "own"
+    pl.replay(folder, pl.example_episodes(3), conditions=["strip", "filler", "swap"], steps="near-plan:2", out=own)
+    summary = run_recipe("ladder", tmp_path, "--model", folder, "--also", wider, "--beside", own)
     replays = sorted(tmp_path.glob("*/replay"), key=lambda path: wider.name in path.parent.name)
     first, second = (pl.load_run(path).episodes["episode"].tolist() for path in replays)
     assert first == second
 
     swaps = [line for line in summary["decay"] if line["condition"] == "swap" and line["offset"] == 1]
-    assert [line["model"] for line in swaps] == [folder.name, wider.name]
-    assert [line["mean"] for line in swaps] == pytest.approx([mean_distance(path, "swap", 1) for path in replays])
+    assert [line["model"] for line in swaps] == [folder.name, wider.name, f"{folder.name}, other episodes"]
+    assert [line["mean"] for line in swaps] == pytest.approx([mean_distance(run, "swap", 1) for run in [*replays, own]])
     for table in ("probe", "carry_over", "stress"):
         assert {line["model"] for line in summary[table]} == {folder.name, wider.name}
 
