@@ -53,7 +53,7 @@ def changes_from_strip(run: pl.Run) -> tuple[pd.DataFrame, pd.DataFrame]:
     gain = summarise(wide.sub(wide["strip"], axis=0)).rename(columns={"mean": "change"})
     table = curve[["condition", "offset", "episodes", "mean"]].join(gain[["change", "low", "high"]])
     table["percent"] = 100 * table["change"] / (table["mean"] - table["change"])
-    table["withheld"] = gain["withheld"]
+    table["withheld"] = gain["withheld"].mask(table["condition"] == "strip", "")  # its change is 0 by definition
     return curve, table
 
 

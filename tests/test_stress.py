@@ -157,6 +157,23 @@ def test_the_gate_reads_the_naive_context_and_the_timer_matches_it(model, hf, to
     pd.testing.assert_frame_equal(pl.stress(model, tasks, **options).steps, result.steps)
 
 
+def test_the_calls_of_the_gate_and_the_guard_are_billed_with_the_cache_like_any_other(model, tokenizer, probe):
+    agent = pl.Agent(model, mode="free", guard_after=1, max_steps=3, max_new_tokens=3, plan_tokens=3)
+    options = {"policies": "probe_gated", "probe": probe, "threshold": -1e9, "budgets": 2, "cached_price": 0.25}
+    result = pl.stress(agent, pl.textcraft_tasks(1), **options)
+    (episode,) = result.episodes
+    messages = [m.to_dict() for m in episode.messages]
+    first, *later = (chat_ids(tokenizer, messages[:1] + messages[1:index][-2:]) for index in episode.steps)
+    guard = chat_ids(tokenizer, messages[:5])
+    assert len(later) == 2 and "plan" in episode.messages[5].tags
+    # The gate never fires, so each step after the plan sends again the very prompt that the gate has read.
+    pairs = [(guard, first), (later[0], guard), (later[0], later[0]), (later[1], later[0]), (later[1], later[1])]
+    cached = sum(np.cumprod([a == b for a, b in zip(*pair, strict=False)]).sum() for pair in pairs)
+    line = result.outcomes.iloc[0]
+    assert line["tokens"] - line["uncached_tokens"] == cached > 4 * len(first) / 2
+    assert line["cost"] == pytest.approx(line["tokens"] - 0.75 * cached)
+
+
 def test_a_gate_that_misses_the_rate_of_its_pilot_is_reported(model, probe, tmp_path):
     episodes = pl.example_episodes(6)
     short = [e.with_messages(e.messages[: e.steps[2] + 1]) for e in episodes[:2]]

@@ -24,6 +24,7 @@ from planlens.prompts.chat import Chat
 from planlens.serving.calls import Answer, Choose, Fault, Listen, Player, Write
 from planlens.serving.errors import described
 
+_EXTRA = ("extra_tokens", "extra_cached_tokens")  # of a policy's own calls
 _TRIES = 3  # at writing an action that is not forbidden, after which the last one stands
 
 
@@ -62,7 +63,7 @@ class Play:
         prompt = usual if agent.system is None else agent.system
         self.messages = [Message("system", prompt)] if prompt else []
         self.log: list[dict[str, Any]] = []
-        self._plan_tokens = 0.0
+        self._guard_cost = {"guard_tokens": 0.0, "guard_cached_tokens": 0.0}
 
     def run(self) -> Player[dict[str, Any]]:
         try:
@@ -76,7 +77,7 @@ class Play:
         finally:
             with contextlib.suppress(Exception):  # the episode is over, whatever happens here
                 self.task.close()
-        meta = {"success": ending["outcome"] == "success", "guard_tokens": self._plan_tokens, "log": self.log}
+        meta = {"success": ending["outcome"] == "success", **self._guard_cost, "log": self.log}
         return self._record({**self._original.meta, **ending, **meta}).to_dict()
 
     def _record(self, meta: dict[str, Any]) -> Episode:
@@ -111,7 +112,7 @@ class Play:
         """Get a reply, carry out its action, and have the companion judge it. A step is redone at most once."""
         earlier = [line["readable"] for line in self.log[1 - PATIENCE :]]
         line: dict[str, Any] = {"step": step, "action": None, "readable": False}
-        line |= dict.fromkeys(["extra_tokens", "prompt_tokens", "uncached_tokens", "new_tokens"], 0)
+        line |= dict.fromkeys([*_EXTRA, "prompt_tokens", "uncached_tokens", "new_tokens"], 0)
         line |= {"seconds": 0.0, "checks": []} if self._watch else {}
         attempt = yield from self._attempt(line, seen, 0)
         if self._watch and self._looks_first:
@@ -147,7 +148,7 @@ class Play:
         check = self._last_check
         history = self._watch.shown(self.messages) if self._watch else self.messages
         chat, done = yield from apply_policy(self.context, line["step"], history)
-        line |= done | {"extra_tokens": line["extra_tokens"] + done["extra_tokens"]}
+        line |= done | {name: line[name] + done[name] for name in _EXTRA}
         whisper = check.guidance if check.response in ("whisper", "forbid") else None
         chat = replace(chat, messages=(*chat.messages[:-1], guided(chat.messages[-1], whisper)))
         allowed = [choice for choice in seen.choices if choice not in check.forbidden] or seen.choices
@@ -209,7 +210,9 @@ class Play:
             decoding = Decoding(agent.plan_tokens, agent.temperature)
             seed = derive_seed(self.seed, "plan")
             answer = yield Write(chat=chat, decoding=decoding, seed=seed, thinking_tokens=agent.thinking_tokens)
-            plan, self._plan_tokens = answer.text.strip(), answer.prompt_tokens + answer.new_tokens
+            plan = answer.text.strip()
+            cached = self.context.meter.cached_aside(self.server.units(chat), answer.prompt_tokens)
+            self._guard_cost = {"guard_tokens": answer.prompt_tokens + answer.new_tokens, "guard_cached_tokens": cached}
         self.messages += [request, Message("assistant", plan, (PLAN,)), Message("user", GUARD_RESUME, (GUARD,))]
 
     def _act(self, step: int, chat: Chat, choices: Sequence[str], attempt: int, temperature: float) -> Player[Answer]:

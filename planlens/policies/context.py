@@ -241,6 +241,7 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
     chat = yield from run_policy(context, step, history)
     opening, _, recent = context.split(history)
     planned = bool(plan_in_force(history))
+    asked = [(call.chat, answer.prompt_tokens) for call, answer in context._asker.answers if call.helper is None]
     return chat, context.columns | {
         "asked_to_edit": bool(context.edits),
         "has_plan": planned,
@@ -248,6 +249,7 @@ def apply_policy(context: PolicyContext, step: int, history: Sequence[Message]) 
         "plan_shown": planned and not context._lacks_plan(chat.messages),
         "rules": context.arm.rules.kept(history, chat.messages),
         "extra_tokens": context._asker.tokens,
+        "extra_cached_tokens": sum(context.meter.cached_aside(context.server.units(one), size) for one, size in asked),
     }
 
 

@@ -63,13 +63,19 @@ def idle_seconds(messages: Sequence[Message], earlier: int | None, later: int) -
 
 
 class Meter:
-    """One episode's prompts in order. The cache holds the prompt before, so changing early text has a price."""
+    """One episode's prompts in order. The cache holds the step before, so changing early text has a price."""
 
     def __init__(self) -> None:
-        self._earlier = np.empty(0, int)
+        self._held: list[np.ndarray] = []  # the latest step's prompt, and those of the extra calls since
 
     def uncached(self, units: np.ndarray, tokens: float) -> float:
-        """`units` are the prompt's token ids, or its bytes where only the count of `tokens` is known."""
-        shared = common_prefix(units, self._earlier)
-        self._earlier = units
-        return float(np.round(tokens * (1 - shared / max(1, len(units)))))
+        """Of a step's prompt. `units` are its token ids, or its bytes where only the count of `tokens` is known."""
+        uncached = tokens - self.cached_aside(units, tokens)
+        self._held = [units]
+        return uncached
+
+    def cached_aside(self, units: np.ndarray, tokens: float) -> float:
+        """Of an extra call's prompt, such as the gate's, which takes nothing out of the cache."""
+        shared = max((common_prefix(units, earlier) for earlier in self._held), default=0)
+        self._held.append(units)
+        return float(tokens - np.round(tokens * (1 - shared / max(1, len(units)))))

@@ -167,29 +167,29 @@ class Asker:
     """Lets a plain function ask a model: it is left at a new call, and run again once there is an answer."""
 
     def __init__(self) -> None:
-        self._answers: list[tuple[Call, Answer]] = []
+        self.answers: list[tuple[Call, Answer]] = []
 
     @property
     def tokens(self) -> float:
-        return sum(answer.prompt_tokens + answer.new_tokens for _, answer in self._answers)
+        return sum(answer.prompt_tokens + answer.new_tokens for _, answer in self.answers)
 
     @property
     def seconds(self) -> float:
-        return sum(answer.seconds for _, answer in self._answers)
+        return sum(answer.seconds for _, answer in self.answers)
 
     def ask(self, call: Call) -> Answer:
-        for asked, answer in self._answers:
+        for asked, answer in self.answers:
             if asked == call:
                 return answer
         raise _Unanswered(call)
 
     def answered(self, function: Callable[[], Result], name: str) -> Player[Result]:
-        while len(self._answers) <= 256:
+        while len(self.answers) <= 256:
             try:
                 return function()
             except _Unanswered as unanswered:
                 call = unanswered.call
-            self._answers.append((call, (yield call)))
+            self.answers.append((call, (yield call)))
         raise PlanlensError(
             f"{name} keeps making new calls: it must make the same ones each time that it is run, "
             "so take its randomness from context.seed and context.step"

@@ -46,7 +46,8 @@ def reasoning(study: Study, table: SideBySide) -> Plot:
         result = pl.transfer_probe(study.probe, *common.plan_signal(run), folds=min(5, len(run.episodes)))
         put_carried(table, "thinking", result)
     table.leave_out_rest("reasoning", "it needs a model with a switch for thinking, and --no-thinking")
-    return pl.plot_decay(curve.query("offset <= 8")), "Stripping the plan alone, and with the earlier reasoning."
+    shown = curve[(curve["offset"] <= 8) & ~curve["condition"].str.contains("redact")]
+    return pl.plot_decay(shown), "Stripping the plan alone, and with the earlier reasoning. The control is dashed."
 
 
 def played_with_thinking(study: Study) -> list[pl.Episode]:

@@ -79,7 +79,7 @@ class Stress(Result):
         """A row for each step of each episode."""
         lines = [line | {key: meta[key] for key in self._keys} for meta in self._metas for line in meta["log"]]
         usual = [*self._keys, "step", *(["action", "readable", "valid"] if self.is_live else ["offset", "logprob"])]
-        usual += [*_FLAGS, "prompt_tokens", "uncached_tokens", "new_tokens", "extra_tokens"]
+        usual += [*_FLAGS, "prompt_tokens", "uncached_tokens", "new_tokens", "extra_tokens", "extra_cached_tokens"]
         table = pd.DataFrame(lines, columns=list(dict.fromkeys([*usual, *(key for line in lines for key in line)])))
         numbers = ("logprob", "prompt_tokens", "uncached_tokens", "new_tokens", "idle_seconds")
         table = table.astype({name: float for name in numbers if name in table})
@@ -108,7 +108,9 @@ class Stress(Result):
         cached = steps["prompt_tokens"] - steps["uncached_tokens"]
         prompts = steps["prompt_tokens"]
         billed = self.prices.cost(prompts, steps["uncached_tokens"], steps.get("idle_seconds", np.nan))
-        groups = steps.assign(tokens=used, uncached_tokens=used - cached, cost=billed - prompts).groupby(keys)
+        aside = steps["extra_cached_tokens"].astype(float).fillna(0)
+        billed += self.prices.cost(aside, 0) - aside
+        groups = steps.assign(tokens=used, uncached_tokens=used - cached - aside, cost=billed - prompts).groupby(keys)
         sums = {"steps": groups.size(), "reinjections": groups["reinjected"].sum()}
         for name in ("tokens", "uncached_tokens", "cost"):  # NaN if any step's is unknown
             sums[name] = groups[name].agg(lambda values: values.to_numpy().sum())
@@ -116,8 +118,10 @@ class Stress(Result):
         table.loc[table["steps"].isna(), list(sums)] = 0
         if self.is_live:
             guard = table.pop("guard_tokens").astype(float)
+            held = table.pop("guard_cached_tokens").astype(float).fillna(0) if "guard_cached_tokens" in table else 0
             table["tokens"] += guard
-            table["uncached_tokens"] += guard
+            table["uncached_tokens"] += guard - held
+            table["cost"] += self.prices.cost(held, 0) - held
             table["success"] = counted_success(table)
         else:
             table = table.join(groups["delta_logprob"].mean(), on=keys)
