@@ -25,6 +25,7 @@ import planlens as pl
 
 MAX_STEPS = 10
 STEP_LIMIT = 7
+OVERHEADS = "The monitor's tokens and time over the agent's. Tokens count every prompt in full, cached or not."
 ARMS = ["step_limit", "progress", "llm", "probe", "routed"]
 
 
@@ -120,9 +121,14 @@ def rehearse(args: argparse.Namespace, model: Any) -> dict[str, costs.Cost]:
     return {
         "play, to train the probe": costs.times(training, args.runs),
         "pilot": costs.times(pilot, 2 * ("routed" in args.arms)),
-        "test": costs.times(test, 1 + len(args.arms) + ("probe" in args.arms)),
+        "test": costs.times(test, 1 + len(args.arms) + bool(random_like(args))),
         "the LLM companion": costs.times(verdicts, "llm" in args.arms),
     }
+
+
+def random_like(args: argparse.Namespace) -> str | None:
+    """The arm whose remedy the control applies at random times."""
+    return next((arm for arm in ("probe", "progress", "llm") if arm in args.arms), None)
 
 
 def verdict_tokens(args: argparse.Namespace) -> int:
@@ -161,7 +167,7 @@ def play(args: argparse.Namespace, model: Any, probe: pl.Probe, out: Path) -> tu
         "probe": with_probe,
         "routed": replace(with_probe, task_types=routed_to),
     }
-    options = {"random_like": "probe" if "probe" in args.arms else None, "judge": model if args.judge else None}
+    options = {"random_like": random_like(args), "judge": model if args.judge else None}
     options |= {"out": out / "test"} | play_options(args)
     return pl.compare_companions(agent, test, {name: arms[name] for name in args.arms}, **options), routed_to
 
@@ -200,7 +206,7 @@ def describe_live(
         )
     overheads = ["unknown_verdicts", "token_overhead", "time_overhead"]
     report.table(result.summary.drop(columns=overheads), "Each arm.")
-    report.table(result.summary[["arm", *overheads]], "Overheads are the monitor's tokens and time over the agent's.")
+    report.table(result.summary[["arm", *overheads]], OVERHEADS)
     report.figure(f"{out.name}-effects", effects(result.effects), "Cohen's d against no companion, with 95% intervals.")
     report.table(result.effects, "Every effect", folded=True)
     verdicts = agreement(result)

@@ -33,7 +33,7 @@ _BY_PART = {
         ("success_probe", "Control: success with the probe companion, %", NOT_RUN),
         ("success_llm", "Control: success with the LLM companion, %", NOT_RUN),
         ("success_progress", "Control: success with the progress monitor, %", NOT_RUN),
-        ("success_random", "Control: success with the probe's advice at random times, %", NOT_RUN),
+        ("success_random", "Control: success with the remedy at random times, %", NOT_RUN),
         ("success_step_limit", "Control: success with a step limit, %", NOT_RUN),
     ],
 }
