@@ -153,7 +153,10 @@ def _bootstrap_t(value: float, tops: np.ndarray, bottoms: np.ndarray, seed: int)
         squares = counts @ left**2 - 2 * shifts * (counts @ (left * bottoms)) + shifts**2 * (counts @ bottoms**2)
         errors = np.sqrt(squares) / np.abs(totals)
         pivots = (shifts / errors)[squares > 1e-12 * squares[0]]  # a draw of equal tasks has no error
-    return list(value - errors[0] * np.quantile(pivots[np.isfinite(pivots)], [0.975, 0.025]))
+        own = (tops / bottoms)[bottoms != 0]
+    ends = value - errors[0] * np.quantile(pivots[np.isfinite(pivots)], [0.975, 0.025])
+    # Where one task stands apart, a draw without it has almost no error, and would put an end arbitrarily far away.
+    return list(np.clip(ends, own.min() - np.ptp(own), own.max() + np.ptp(own)))
 
 
 def _bca(value: float, samples: np.ndarray, jackknife: np.ndarray) -> np.ndarray:

@@ -38,6 +38,14 @@ def test_decay_covers_a_skewed_mean_with_few_tasks(tasks):
     assert ((curve["low"] <= truth) & (truth <= curve["high"])).mean() >= 0.9
 
 
+@pytest.mark.parametrize("noise", [0, 1e-5, 1e-3])
+def test_one_task_that_stands_apart_does_not_throw_an_end_far_beyond_every_task(noise):
+    distances = noise * np.random.default_rng(0).random((1, 40))
+    distances[0, 7] = 0.2
+    (line,) = pl.decay(signal(distances)).to_dict("records")
+    assert line["low"] <= line["mean"] < line["high"] <= 0.4
+
+
 @pytest.mark.parametrize(
     ("trial", "tasks", "trials"),
     [
