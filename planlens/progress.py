@@ -60,6 +60,7 @@ class StepBar(contextlib.AbstractContextManager["StepBar"]):
         layout = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} steps{postfix}, " + _TIME
         self._bar = _bar(steps, label, shown, bar_format=layout)
         self._tokens = 0.0
+        self._expected = steps
         self._ended = 0  # the steps of the episodes that are over
 
     def __exit__(self, *_: object) -> None:
@@ -72,7 +73,8 @@ class StepBar(contextlib.AbstractContextManager["StepBar"]):
 
     def end_episode(self, steps: int, most: int) -> None:
         self._ended += steps
-        self._bar.total += steps - most
+        self._expected += steps - most
+        self._bar.total = max(self._expected, self._bar.n)  # a step that is taken again has counted twice
         self._bar.update(max(0, self._ended - self._bar.n))  # an expert and the user's own loop ask no model of ours
 
 

@@ -113,6 +113,14 @@ def test_an_audits_dry_run_is_near_what_the_command_computes(check, folder, tmp_
     assert 0.6 < said / sum(passes) < 1.7
 
 
+def test_steps_that_are_taken_again_do_not_run_the_bar_past_its_end():
+    with progress.StepBar(7, "episodes", True) as bar:
+        for _ in range(4):
+            bar.step(10)
+        bar.end_episode(steps=2, most=7)
+        assert " 4/4 steps" in str(bar._bar)
+
+
 def test_long_work_moves_one_bar_before_any_episode_ends(narrow, monkeypatch):
     bars = []
 
