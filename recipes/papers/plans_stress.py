@@ -76,7 +76,7 @@ def rank_correlation(nats: pd.DataFrame, success: pd.DataFrame) -> dict[str, flo
     sides = nats.to_numpy(float), success.to_numpy(float)
 
     def of(tasks: Any) -> float:
-        means = [side[tasks].mean(axis=0).round(9) for side in sides]
+        means = [side[tasks].mean(axis=0).round(5) for side in sides]  # so that rounding noise breaks no tie
         return stats.spearmanr(*means).statistic if all(map(np.ptp, means)) else np.nan
 
     draws = np.random.default_rng(0).integers(len(nats), size=(2000, len(nats)))
@@ -89,3 +89,4 @@ def draw_arms(ax: Any, nats: pd.Series, success: pd.Series, reader: str) -> None
         ax.plot(nats[policy], 100 * success[policy], marker, label=policy, alpha=0.7)
     ax.set(xlabel="Offline change, nats a step", ylabel="Live success, %", title=f"Reader: {reader}")
     finish(ax)
+    ax.legend(fontsize="small")  # in a frame, or its markers would pass for points
