@@ -29,8 +29,8 @@ _OUTPUTS: tuple[str, ...] = ("outcomes.csv", "steps.csv", "policies.csv", "compa
 _OUTPUTS += figures("stress", "steps")
 JOURNALS = {"live": "episodes.jsonl", "offline": "scores.jsonl"}
 KINDS = {
-    "live": FolderKind("stress", "Context stress test", (*_OUTPUTS, JOURNALS["live"], PILOT)),
-    "offline": FolderKind("stress", "Context stress test, offline", (*_OUTPUTS, JOURNALS["offline"], PILOT)),
+    "live": FolderKind("stress", "Context stress test", (*_OUTPUTS, JOURNALS["live"], PILOT), method=2),
+    "offline": FolderKind("stress", "Context stress test, offline", (*_OUTPUTS, JOURNALS["offline"], PILOT), method=2),
 }
 UNLIMITED = "unlimited"  # the budget of the policy `none`
 CACHED_PRICE = 0.1
