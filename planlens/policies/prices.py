@@ -70,12 +70,16 @@ class Meter:
 
     def uncached(self, units: np.ndarray, tokens: float) -> float:
         """Of a step's prompt. `units` are its token ids, or its bytes where only the count of `tokens` is known."""
-        uncached = tokens - self.cached_aside(units, tokens)
+        uncached = self._not_held(units, tokens)
         self._held = [units]
         return uncached
 
     def cached_aside(self, units: np.ndarray, tokens: float) -> float:
         """Of an extra call's prompt, such as the gate's, which takes nothing out of the cache."""
-        shared = max((common_prefix(units, earlier) for earlier in self._held), default=0)
+        cached = tokens - self._not_held(units, tokens)
         self._held.append(units)
-        return float(tokens - np.round(tokens * (1 - shared / max(1, len(units)))))
+        return cached
+
+    def _not_held(self, units: np.ndarray, tokens: float) -> float:
+        shared = max((common_prefix(units, earlier) for earlier in self._held), default=0)
+        return float(np.round(tokens * (1 - shared / max(1, len(units)))))
